@@ -1,0 +1,222 @@
+"""The base config, the shipped configs, and validation. docs/settings.md explains each setting."""
+
+import difflib
+import math
+import runpy
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from turing_jax.errors import TuringError
+
+Config = ConfigDict
+
+_DEFAULTS: dict[str, Any] = {
+    "method": "turing",
+    "seed": 0,
+    "model": {
+        "backbone": "resnet50",
+        "width": 0,
+        "stem": "small",
+        "pretrained": "",
+        "freeze": False,
+        "spectral_norm": "auto",
+        "spectral_bound": 3.0,
+        "dtype": "auto",
+        "remat": False,
+    },
+    "exits": {
+        "positions": "",
+        "on_stem": False,
+        "head": "gp",
+        "last_head": "gp",
+        "combine_last": False,
+        "loss_weights": "",
+        "width": 128,
+    },
+    "gp": {
+        "projection": 64,
+        "features": 512,
+        "amplitude": 0.5,
+        "length_scale": 1.0,
+        "ridge": 1.0,
+        "mean_field": 25.0,
+    },
+    "sngp": {"projection": 128, "features": 1024},
+    "duq": {"centroid_size": 512, "length_scale": 0.1, "momentum": 0.999, "penalty": 0.5},
+    "ensemble": {"size": 5, "members": ""},
+    "data": {
+        "name": "cifar10",
+        "ood": "",
+        "shifts": "",
+        "classes": "",
+        "holdout": 0.1,
+        "split_seed": -1,
+        "image_size": 0,
+        "train_limit": 0,
+        "test_limit": 0,
+        "imbalance": 0.0,
+        "removal": 0.0,
+        "flip": True,
+        "crop": 4,
+        "cutout": 16,
+    },
+    "train": {
+        "epochs": 400,
+        "batch_size": 128,
+        "optimizer": "sgd",
+        "learning_rate": 0.01,
+        "backbone_rate": 1.0,
+        "momentum": 0.9,
+        "weight_decay": 5e-4,
+        "schedule": "steps",
+        "milestones": "0.5,0.75",
+        "decay": 0.2,
+        "warmup": 0.0,
+        "checkpoint_every": 0,
+        "steps_per_dispatch": 0,
+        "feed": "auto",
+    },
+    "posthoc": {"temperature": False, "neighbours": 10, "bank_size": 5000},
+    "eval": {"batch_size": 64, "shift_images": 1000},
+}
+
+_CHOICES = {
+    "model.backbone": (
+        *(f"resnet{depth}" for depth in (14, 20, 18, 34, 50, 101, 152)),
+        "mlp",
+        "custom",
+    ),
+    "model.stem": ("small", "imagenet"),
+    "model.spectral_norm": ("auto", "none", "first", "all"),
+    "model.dtype": ("auto", "float32", "bfloat16"),
+    "exits.head": ("gp", "linear"),
+    "exits.last_head": ("gp", "linear"),
+    "train.optimizer": ("sgd", "adam"),
+    "train.schedule": ("steps", "linear", "cosine"),
+    "train.feed": ("auto", "device", "stream"),
+}
+
+# A number that is not named here must be zero or more.
+_RANGES: list[tuple[str, Callable[[float], bool], str]] = [
+    (
+        "above 0",
+        lambda value: value > 0,
+        "model.spectral_bound exits.width gp.projection gp.features gp.amplitude gp.length_scale "
+        "gp.ridge sngp.projection sngp.features duq.centroid_size duq.length_scale train.epochs "
+        "train.learning_rate train.decay posthoc.neighbours posthoc.bank_size eval.batch_size "
+        "eval.shift_images",
+    ),
+    ("at least 2", lambda value: value >= 2, "train.batch_size ensemble.size"),
+    ("above 0 and below 1", lambda value: 0 < value < 1, "data.holdout"),
+    (
+        "at least 0 and below 1",
+        lambda value: 0 <= value < 1,
+        "data.removal train.momentum train.warmup duq.momentum",
+    ),
+    ("from 0 to 1", lambda value: 0 <= value <= 1, "data.imbalance"),
+    ("from 0 to 1024", lambda value: 0 <= value <= 1024, "data.image_size"),
+    ("from 0 to 2^31 - 1", lambda value: 0 <= value < 2**31, "seed"),
+    ("at least -1", lambda value: value >= -1, "data.split_seed"),
+]
+
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def base_config() -> Config:
+    """Return the paper's recipe for TUrING on CIFAR-10, locked against misspelt settings."""
+    return ConfigDict(_DEFAULTS).lock()
+
+
+def flatten(settings: Config | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings under dotted names."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, ConfigDict | Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def override(config: Config, settings: Mapping[str, Any]) -> Config:
+    """Return a copy of `config` with `settings`, which may be dotted, nested or typed as text."""
+    config = ConfigDict(config.to_dict()).lock()
+    known = flatten(config)
+    for name, value in flatten(settings).items():
+        if name not in known:
+            raise TuringError(f"there is no setting {name}{suggestion(name, list(known))}")
+        config.update_from_flattened_dict({name: _convert(name, value, type(known[name]))})
+    return config
+
+
+def _convert(name: str, value: Any, kind: type) -> Any:
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    try:
+        return _BOOLEANS[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise TuringError(f"{name} must be {wanted}, not {text!r}") from None
+
+
+def suggestion(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+def items(text: str) -> list[str]:
+    """Split a comma-separated setting."""
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def numbers(config: Config, name: str, kind: type = float) -> list[Any]:
+    """Read a comma-separated setting as numbers."""
+    return [_convert(name, item, kind) for item in items(config[name])]
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).parent
+    # A wheel carries the folder inside the package; a checkout has it beside the package.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def load_config(name: str) -> Config:
+    """Return a shipped config by name, or what `get_config()` in a Python file returns."""
+    path = Path(name) if name.endswith(".py") else shipped_configs().get(name)
+    if path is None or not path.is_file():
+        raise TuringError(f"no config {name}; give a .py file or: {', '.join(shipped_configs())}")
+    try:
+        return override(base_config(), runpy.run_path(str(path))["get_config"]())
+    except (AttributeError, KeyError, TypeError, SyntaxError, NameError) as error:
+        raise TuringError(f"{path}: get_config() failed: {error}") from error
+
+
+def validate(config: Config) -> None:
+    """Refuse settings that are impossible whatever the data."""
+    rules = {name: (words, test) for words, test, names in _RANGES for name in names.split()}
+    for name, value in flatten(config).items():
+        if name in _CHOICES and value not in _CHOICES[name]:
+            raise TuringError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}")
+        if type(value) in (int, float):
+            words, test = rules.get(name, ("at least 0", lambda value: value >= 0))
+            if not (math.isfinite(value) and test(value)):
+                raise TuringError(f"{name} must be {words}, not {value}")
+    if not all(0 < milestone < 1 for milestone in numbers(config, "train.milestones")):
+        raise TuringError("train.milestones are fractions of the run, each above 0 and below 1")
+    weights = numbers(config, "exits.loss_weights")
+    if weights and not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
+        raise TuringError("exits.loss_weights must be at least 0, and not all 0")
+    numbers(config, "exits.positions", int)
+    if not config.data.name:
+        raise TuringError("data.name is empty; give your images with --config.data.name=FOLDER")
+    if config.model.pretrained and config.model.stem != "imagenet":
+        raise TuringError("model.pretrained needs model.stem=imagenet")
+    if config.model.pretrained and not config.model.backbone.startswith("resnet"):
+        raise TuringError("model.pretrained needs a ResNet as model.backbone")
+    if config.model.freeze and not (config.model.pretrained or config.model.backbone == "custom"):
+        raise TuringError("model.freeze needs model.pretrained, or the backbone would stay random")
+    if config.ensemble.members and config.method != "ensemble":
+        raise TuringError("ensemble.members needs method=ensemble")

@@ -1,0 +1,13 @@
+"""The exceptions that the commands turn into one line."""
+
+
+class TuringError(ValueError):
+    """A fault in the user's settings, files or arrays. The message names the cause."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal asked the process to stop."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
