@@ -1,0 +1,143 @@
+"""Convolution, with gradients that are fast on a CPU.
+
+XLA's own weight gradient, and its input gradient at a stride, run at a fraction of a CPU's
+matrix-product rate. A convolution and its two gradients are each bilinear, and the gradients of
+any one are the other two. So three `custom_vjp`s keep derivatives of every order on the fast path.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from turing_jax.devices import on_cpu
+
+Maps = Float[Array, "batch height width channels"]
+Kernel = Float[Array, "size size inputs outputs"]
+
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
+# Patches are gathered for about this many output pixels at a time, so that they stay in cache.
+_CHUNK_PIXELS = 4096
+
+
+def plain_convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
+    """XLA's convolution, padded by half the kernel on every side."""
+    padding = [(kernel.shape[0] // 2,) * 2] * 2
+    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=_LAYOUT)
+
+
+def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
+    """The same function as `plain_convolve`, by whichever path is faster here."""
+    if not on_cpu():
+        return plain_convolve(x, kernel, stride)
+    if kernel.shape[0] == 1:
+        x = _subsample(x, stride)
+        return (x.reshape(-1, x.shape[-1]) @ kernel[0, 0]).reshape(*x.shape[:3], kernel.shape[-1])
+    return _forward(x, kernel, stride)
+
+
+def _subsample(x: Maps, stride: int) -> Maps:
+    batch, height, width, channels = x.shape
+    if stride == 1 or height % stride or width % stride:
+        return x[:, ::stride, ::stride]
+    # The gradient of this slice is a plain pad; that of a strided slice is a slow interior pad.
+    tiles = x.reshape(batch, height // stride, stride, width // stride, stride, channels)
+    return tiles[:, :, 0, :, 0]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _forward(x: Maps, kernel: Kernel, stride: int) -> Maps:
+    return plain_convolve(x, kernel, stride)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _input_gradient(dy: Maps, kernel: Kernel, stride: int, shape: tuple[int, ...]) -> Maps:
+    swapped = kernel.swapaxes(2, 3)
+    if stride == 1:
+        # Without the barrier XLA folds the reversal into the convolution and takes a slow path.
+        return plain_convolve(dy, lax.optimization_barrier(swapped[::-1, ::-1]), 1)
+    if (stride, kernel.shape[0], shape[1] % 2, shape[2] % 2) != (2, 3, 0, 0):
+        like = jax.ShapeDtypeStruct(shape, dy.dtype)
+        return jax.linear_transpose(lambda x: plain_convolve(x, kernel, stride), like)(dy)[0]
+    # Even pixels met the middle tap and odd pixels the outer two: four small dense convolutions.
+    taps = (slice(1, 2), slice(2, None, -2))
+
+    def phase(row: int, column: int) -> Maps:
+        part = lax.optimization_barrier(swapped[taps[row], taps[column]])
+        padding = [(0, row), (0, column)]
+        return lax.conv_general_dilated(dy, part, (1, 1), padding, dimension_numbers=_LAYOUT)
+
+    rows = [jnp.stack([phase(row, 0), phase(row, 1)], axis=3) for row in (0, 1)]
+    return jnp.stack(rows, axis=2).reshape(shape)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _weight_gradient(x: Maps, dy: Maps, stride: int, size: int) -> Kernel:
+    batch, height, width, _ = dy.shape
+    most = max(1, _CHUNK_PIXELS // (height * width))
+    chunk = max(n for n in range(1, most + 1) if batch % n == 0)
+    product = _crossed_product if stride == 1 and x.shape[-1] > 4 else _patch_product
+
+    def add(total: Kernel, pair: tuple[Maps, Maps]) -> tuple[Kernel, None]:
+        return total + product(*pair, stride, size), None
+
+    zeros = jnp.zeros((size, size, x.shape[-1], dy.shape[-1]), x.dtype)
+    chunks = x.reshape(-1, chunk, *x.shape[1:]), dy.reshape(-1, chunk, *dy.shape[1:])
+    return lax.scan(add, zeros, chunks)[0]
+
+
+def _sum_over_pixels(left: list[Maps], right: list[Maps]) -> Array:
+    a, b = (jnp.concatenate(maps, axis=-1) for maps in (left, right))
+    a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
+    return lax.dot_general(a, b, (((0,), (0,)), ((), ())))
+
+
+def _patch_product(x: Maps, dy: Maps, stride: int, size: int) -> Kernel:
+    """Every tap's view of `x`, times `dy`."""
+    _, height, width, channels = x.shape
+    x = jnp.pad(x, [(0, 0), *[(size // 2,) * 2] * 2, (0, 0)])
+    taps = range(size)
+    patches = [x[:, i : i + height : stride, j : j + width : stride] for i in taps for j in taps]
+    return _sum_over_pixels(patches, [dy]).reshape(size, size, channels, -1)
+
+
+def _crossed_product(x: Maps, dy: Maps, stride: int, size: int) -> Kernel:
+    """Shift `x` sideways and `dy` upwards: six copies in place of nine, and a squarer product."""
+    _, height, width, channels = x.shape
+    margin = (size // 2,) * 2
+    x = jnp.pad(x, [(0, 0), (0, 0), margin, (0, 0)])
+    dy = jnp.pad(dy, [(0, 0), margin, (0, 0), (0, 0)])
+    columns = [x[:, :, j : j + width] for j in range(size)]
+    rows = [dy[:, i : i + height] for i in reversed(range(size))]
+    return _sum_over_pixels(columns, rows).reshape(size, channels, size, -1).transpose(2, 0, 1, 3)
+
+
+def _forward_vjp(stride: int, saved: tuple[Maps, Kernel], dy: Maps) -> tuple[Maps, Kernel]:
+    x, kernel = saved
+    dx = _input_gradient(dy, kernel, stride, x.shape)
+    return dx, _weight_gradient(x, dy, stride, kernel.shape[0])
+
+
+def _input_gradient_vjp(
+    stride: int, _shape: tuple[int, ...], saved: tuple[Maps, Kernel], x: Maps
+) -> tuple[Maps, Kernel]:
+    dy, kernel = saved
+    return _forward(x, kernel, stride), _weight_gradient(x, dy, stride, kernel.shape[0])
+
+
+def _weight_gradient_vjp(
+    stride: int, _size: int, saved: tuple[Maps, Maps], kernel: Kernel
+) -> tuple[Maps, Maps]:
+    x, dy = saved
+    return _input_gradient(dy, kernel, stride, x.shape), _forward(x, kernel, stride)
+
+
+def _define(function: jax.custom_vjp, backward: object) -> None:
+    function.defvjp(lambda a, b, *static: (function(a, b, *static), (a, b)), backward)  # type: ignore[arg-type]
+
+
+_define(_forward, _forward_vjp)
+_define(_input_gradient, _input_gradient_vjp)
+_define(_weight_gradient, _weight_gradient_vjp)

@@ -1,0 +1,62 @@
+"""The internal classifiers of a shallow-deep network, and where they go."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from turing_jax.models.convolution import Maps
+from turing_jax.models.gp import GaussianProcess, HeadOutput, LinearHead
+from turing_jax.models.layers import BatchNorm, Linear
+
+Head = GaussianProcess | LinearHead
+
+
+def default_positions(blocks: int) -> list[int]:
+    """After every third block; with nine blocks or fewer, after each but the first."""
+    if blocks > 9:
+        return list(range(3, blocks + 1, 3))
+    return list(range(min(2, blocks), blocks + 1))
+
+
+def _window(side: int) -> int:
+    return max(1, side // 4)
+
+
+def mixed_pool(x: Maps, share_of_max: jax.Array) -> Maps:
+    """Mix max- and average-pooling, with window and stride a quarter of the side."""
+    batch, height, width, channels = x.shape
+    tall, wide = _window(height), _window(width)
+    if tall == wide == 1:
+        return x.astype(jnp.float32)
+    rows, columns = height // tall, width // wide
+    # Windows do not overlap, so a reshape replaces the windowed reduction and its slow gradient.
+    tiles = x[:, : rows * tall, : columns * wide].reshape(
+        batch, rows, tall, columns, wide, channels
+    )
+    largest = tiles.max((2, 4)).astype(jnp.float32)
+    return share_of_max * largest + (1 - share_of_max) * tiles.mean((2, 4), dtype=jnp.float32)
+
+
+class Exit(nnx.Module):
+    """Pooling, a linear layer, batch norm and a head, all in float32."""
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        width: int,
+        make_head: Callable[[int], Head],
+        rng: np.random.Generator,
+    ) -> None:
+        rows, columns = (side // _window(side) for side in input_shape[:2])
+        self.pooled_size = rows * columns * input_shape[2]
+        self.mix = nnx.Param(np.zeros(1, np.float32))
+        self.linear = Linear(self.pooled_size, width, rng)
+        self.norm = BatchNorm(width)
+        self.head = make_head(width)
+
+    def __call__(self, x: Maps) -> HeadOutput:
+        pooled = mixed_pool(x, jax.nn.sigmoid(self.mix.get_value()[0]))
+        return self.head(self.norm(self.linear(pooled.reshape(x.shape[0], self.pooled_size))))

@@ -1,0 +1,119 @@
+"""Linear layers, batch norm, and the convolution and batch norm pair that ResNets are made of."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from turing_jax.models.convolution import Maps, convolve
+from turing_jax.models.spectral import SpectralBound
+
+
+def along_channels(vector: Any, x: Array) -> Array:
+    """Shape a per-channel vector to broadcast against `x`, in its precision."""
+    return jnp.reshape(vector, (1,) * (x.ndim - 1) + (-1,)).astype(x.dtype)
+
+
+def uniform_weights(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Uniform within 1 / sqrt(fan in): PyTorch's default, which the paper's recipes assume."""
+    return (2 * rng.random(shape, np.float32) - 1) / np.float32(np.sqrt(np.prod(shape[:-1])))
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, rng: np.random.Generator) -> None:
+        self.kernel = nnx.Param(uniform_weights((inputs, outputs), rng))
+        self.bias = nnx.Param(np.zeros(outputs, np.float32))
+
+    def __call__(self, x: Float[Array, "batch inputs"]) -> Float[Array, "batch outputs"]:
+        return x @ self.kernel.get_value() + along_channels(self.bias.get_value(), x)
+
+
+class BatchNorm(nnx.Module):
+    """Batch norm as one multiply and add, with float32 statistics over the global batch.
+
+    With a `bound`, the gains shrink together so that no |gain| / sqrt(running variance + eps)
+    exceeds it.
+    """
+
+    momentum = 0.9
+    epsilon = 1e-5
+
+    def __init__(self, channels: int, bound: float | None = None) -> None:
+        self.gain = nnx.Param(np.ones(channels, np.float32))
+        self.bias = nnx.Param(np.zeros(channels, np.float32))
+        self.mean = nnx.BatchStat(np.zeros(channels, np.float32))
+        self.variance = nnx.BatchStat(np.ones(channels, np.float32))
+        self.bound = bound
+        # The names that nnx.BatchNorm uses, so that one switch sets both kinds.
+        self.use_running_average = False
+        self.axis_name: str | None = None
+
+    def __call__(self, x: Array) -> Array:
+        if self.use_running_average:
+            scale, shift = self.affine(self.mean.get_value(), self.variance.get_value())
+        else:
+            scale, shift = self.affine(*self._track(x.astype(jnp.float32)))
+        wide = x.astype(jnp.float32)
+        return (wide * along_channels(scale, wide) + along_channels(shift, wide)).astype(x.dtype)
+
+    def _track(self, x: Array) -> tuple[Array, Array]:
+        axes = tuple(range(x.ndim - 1))
+        moments = jnp.stack([x.mean(axes), (x * x).mean(axes)])
+        if self.axis_name:
+            moments = lax.pmean(moments, self.axis_name)
+        mean, variance = moments[0], jnp.maximum(moments[1] - moments[0] ** 2, 0)
+        for running, new in ((self.mean, mean), (self.variance, variance)):
+            average = self.momentum * running.get_value() + (1 - self.momentum) * new
+            running.set_value(lax.stop_gradient(average))
+        return mean, variance
+
+    def affine(self, mean: Any, variance: Any) -> tuple[Any, Any]:
+        """Return the scale and shift that normalise with these statistics."""
+        gain = self.gain.get_value()
+        if self.bound is not None:
+            lipschitz = jnp.max(abs(gain) * (self.variance.get_value() + self.epsilon) ** -0.5)
+            gain = gain / jnp.maximum(1, lipschitz / self.bound)
+        scale = gain * (variance + self.epsilon) ** -0.5
+        return scale, self.bias.get_value() - mean * scale
+
+
+class ConvNorm(nnx.Module):
+    """A convolution and its batch norm, both under a spectral `bound` if one is given."""
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        channels: int,
+        size: int,
+        stride: int,
+        bound: float | None,
+        rng: np.random.Generator,
+    ) -> None:
+        height, width, inputs = input_shape
+        self.output_shape = (-(-height // stride), -(-width // stride), channels)
+        self.stride = stride
+        self.kernel = nnx.Param(uniform_weights((size, size, inputs, channels), rng))
+        self.norm: BatchNorm | None = nnx.data(BatchNorm(channels, bound))
+        self.spectral: SpectralBound | None = nnx.data(
+            SpectralBound(input_shape, stride, bound, rng) if bound else None
+        )
+
+    def bounded_kernel(self) -> Array:
+        kernel = self.kernel.get_value()
+        return self.spectral(kernel) if self.spectral else kernel
+
+    def __call__(self, x: Maps) -> Maps:
+        x = convolve(x, jnp.asarray(self.bounded_kernel(), x.dtype), self.stride)
+        return self.norm(x) if self.norm else x + along_channels(self.bias.get_value(), x)
+
+    def fold(self) -> None:
+        """Merge the bound and the running statistics into the kernel, for prediction."""
+        if self.norm is None:
+            return
+        scale, shift = self.norm.affine(self.norm.mean.get_value(), self.norm.variance.get_value())
+        self.kernel = nnx.Param(np.asarray(self.bounded_kernel()) * np.asarray(scale))
+        self.bias = nnx.Param(np.asarray(shift))
+        self.norm = self.spectral = None

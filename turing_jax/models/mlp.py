@@ -1,0 +1,54 @@
+"""The three-layer perceptron of the paper's spiral experiment."""
+
+import math
+
+import jax
+import numpy as np
+from flax import nnx
+
+from turing_jax.models.convolution import Maps, convolve
+from turing_jax.models.layers import along_channels
+from turing_jax.models.spectral import SpectralBound
+
+
+class Layer(nnx.Module):
+    """A dense layer and ReLU, held as a 1x1 convolution so that the spectral bound applies."""
+
+    def __init__(
+        self, inputs: int, outputs: int, bound: float | None, rng: np.random.Generator
+    ) -> None:
+        weights = rng.normal(0, math.sqrt(2 / inputs), (1, 1, inputs, outputs))
+        self.kernel = nnx.Param(weights.astype(np.float32))
+        self.bias = nnx.Param((rng.uniform(-1, 1, outputs) / math.sqrt(inputs)).astype(np.float32))
+        self.spectral: SpectralBound | None = nnx.data(
+            SpectralBound((1, 1, inputs), 1, bound, rng) if bound else None
+        )
+
+    def __call__(self, x: Maps) -> Maps:
+        kernel = self.kernel.get_value()
+        kernel = self.spectral(kernel) if self.spectral else kernel
+        x = convolve(x, kernel.astype(x.dtype), 1)
+        return jax.nn.relu(x + along_channels(self.bias.get_value(), x))
+
+
+class MLP(nnx.Module):
+    """Maps flattened images to `{"stem": ..., "block1": ..., "block2": ...}`, each a 1x1 map."""
+
+    def __init__(
+        self,
+        width: int,
+        input_shape: tuple[int, ...],
+        rng: np.random.Generator,
+        *,
+        stem_bound: float | None = None,
+        block_bound: float | None = None,
+    ) -> None:
+        self.stem = Layer(math.prod(input_shape), width, stem_bound, rng)
+        self.blocks = nnx.List([Layer(width, width, block_bound, rng) for _ in range(2)])
+
+    def __call__(self, x: Maps) -> dict[str, Maps]:
+        x = self.stem(x.reshape(x.shape[0], 1, 1, math.prod(x.shape[1:])))
+        stages = {"stem": x}
+        for number, block in enumerate(self.blocks, 1):
+            x = stages[f"block{number}"] = block(x)
+        return stages
