@@ -1,0 +1,1 @@
+"""Sources as uint8 NHWC arrays; splits; augmentation."""

@@ -1,0 +1,46 @@
+"""Sources that are NumPy arrays: in memory, in .npy files, or in MedMNIST's .npz layout."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from turing_jax.data.images import Source, Split, as_labels, as_pixels
+from turing_jax.errors import TuringError
+
+
+def read_numpy(path: Path, keys: tuple[str, ...] = ()) -> Any:
+    """Return a memory-mapped .npy array, or those of `keys` that an .npz file has."""
+    try:
+        loaded = np.load(path, mmap_mode="r")
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return {key: loaded[key] for key in keys if key in loaded}
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise TuringError(f"{path} is damaged, or is not a NumPy file of numbers") from error
+
+
+def split_of(arrays: Mapping[str, Any], split: str, name: str) -> Split | None:
+    if arrays.get(f"{split}_images") is None:
+        return None
+    pixels = as_pixels(arrays[f"{split}_images"], f"{name}: {split}_images")
+    labels = arrays.get(f"{split}_labels")
+    if labels is None:
+        return Split(pixels)
+    return Split(pixels, as_labels(labels, len(pixels), f"{name}: {split}_labels"))
+
+
+def read_array_file(path: Path, split: str) -> Split | None:
+    """An .npy file is test images without labels."""
+    loaded = read_numpy(path, (f"{split}_images", f"{split}_labels"))
+    if isinstance(loaded, np.ndarray):
+        return Split(as_pixels(loaded, str(path))) if split == "test" else None
+    return split_of(loaded, split, str(path))
+
+
+def array_source(arrays: Mapping[str, Any]) -> Source:
+    return Source(lambda split: split_of(arrays, split, "the arrays"))

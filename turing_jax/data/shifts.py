@@ -1,0 +1,73 @@
+"""Generated shifts at five severities, for images of any size. They are not CIFAR-C."""
+
+import io
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image, ImageEnhance, ImageFilter
+
+from turing_jax.data.pictures import picture_of
+
+Shift = Callable[[Image.Image, float, np.random.Generator], Image.Image | np.ndarray]
+
+
+def _gaussian_noise(picture: Image.Image, std: float, rng: np.random.Generator) -> np.ndarray:
+    return rng.normal(np.asarray(picture), 255 * std)
+
+
+def _shot_noise(picture: Image.Image, photons: float, rng: np.random.Generator) -> np.ndarray:
+    return rng.poisson(np.asarray(picture) / 255 * photons) / photons * 255
+
+
+def _impulse_noise(picture: Image.Image, share: float, rng: np.random.Generator) -> np.ndarray:
+    pixels = np.asarray(picture)
+    return np.where(
+        rng.random(pixels.shape) < share, 255 * rng.integers(0, 2, pixels.shape), pixels
+    )
+
+
+def _blur(picture: Image.Image, radius: float, _: np.random.Generator) -> Image.Image:
+    return picture.filter(ImageFilter.GaussianBlur(radius * max(1, min(picture.size) / 32)))
+
+
+def _contrast(picture: Image.Image, factor: float, _: np.random.Generator) -> Image.Image:
+    return ImageEnhance.Contrast(picture).enhance(factor)
+
+
+def _brightness(picture: Image.Image, offset: float, _: np.random.Generator) -> np.ndarray:
+    return np.asarray(picture) + 255 * offset
+
+
+def _pixelate(picture: Image.Image, scale: float, _: np.random.Generator) -> Image.Image:
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    small = picture.resize((width, height), Image.Resampling.BOX)
+    return small.resize(picture.size, Image.Resampling.NEAREST)
+
+
+def _jpeg(picture: Image.Image, quality: float, _: np.random.Generator) -> Image.Image:
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=int(quality))
+    return Image.open(file)
+
+
+SHIFTS: dict[str, tuple[Shift, tuple[float, ...]]] = {
+    "gaussian_noise": (_gaussian_noise, (0.02, 0.04, 0.06, 0.08, 0.10)),
+    "shot_noise": (_shot_noise, (500, 250, 100, 75, 50)),
+    "impulse_noise": (_impulse_noise, (0.01, 0.02, 0.03, 0.05, 0.07)),
+    "blur": (_blur, (0.4, 0.6, 0.8, 1.0, 1.5)),
+    "contrast": (_contrast, (0.75, 0.5, 0.4, 0.3, 0.15)),
+    "brightness": (_brightness, (0.05, 0.1, 0.15, 0.2, 0.3)),
+    "pixelate": (_pixelate, (0.9, 0.75, 0.6, 0.5, 0.35)),
+    "jpeg": (_jpeg, (80, 60, 40, 25, 10)),
+}
+
+
+def shifted(pixels: np.ndarray, name: str, severity: int) -> np.ndarray:
+    """Return uint8 NHWC images under a shift of severity 1 to 5, the same on every call."""
+    shift, levels = SHIFTS[name]
+    rng = np.random.default_rng([severity, *name.encode()])
+    result = np.empty_like(pixels)
+    for index, image in enumerate(pixels):
+        changed = np.asarray(shift(picture_of(image), levels[severity - 1], rng), np.float32)
+        result[index] = changed.round().clip(0, 255).reshape(image.shape)
+    return result

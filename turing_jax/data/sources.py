@@ -1,0 +1,33 @@
+"""From a source's name to its reader."""
+
+from pathlib import Path
+
+from turing_jax.config import suggestion
+from turing_jax.data import builtin, published
+from turing_jax.data.arrays import read_array_file
+from turing_jax.data.images import Source
+from turing_jax.data.pictures import Shape
+from turing_jax.data.tfds import tfds_source
+from turing_jax.errors import TuringError
+
+NAMED = builtin.SOURCES | published.SOURCES
+
+
+def is_folder(name: str) -> bool:
+    """A known name wins over a folder of that name; write ./cifar10 for the folder."""
+    return name not in NAMED and Path(name).expanduser().is_dir()
+
+
+def open_source(name: str, shape: Shape | None) -> Source:
+    """Open any source but a folder."""
+    path = Path(name).expanduser()
+    if name in NAMED:
+        return NAMED[name]
+    if name.startswith("tfds:"):
+        return tfds_source(name.removeprefix("tfds:"), shape)
+    if name.split(":")[0] in published.CORRUPTED:
+        raise TuringError(f"{name} has only test images; name it in data.ood")
+    if path.suffix.lower() in (".npz", ".npy") and path.is_file():
+        return Source(lambda split: read_array_file(path, split))
+    hint = suggestion(name, [*NAMED, *published.CORRUPTED])
+    raise TuringError(f"{name} is no known data set, .npz or .npy file, or folder{hint}")

@@ -1,0 +1,51 @@
+"""Choosing rows: the hold-out, a stratified test set, imbalance and removal."""
+
+import numpy as np
+
+
+def holdout_split(count: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return training rows and hold-out rows, chosen without a look at the labels."""
+    order = np.random.default_rng([seed, 1]).permutation(count)
+    held = min(count - 1, round(fraction * count))
+    return np.sort(order[held:]), order[:held]
+
+
+def stratified_split(
+    labels: np.ndarray, fraction: float, seed: int, stream: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return kept rows and taken rows. Every class keeps at least one image."""
+    rng = np.random.default_rng([seed, stream])
+    taken = np.zeros(len(labels), bool)
+    for label in np.unique(labels):
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        taken[rows[: min(len(rows) - 1, round(fraction * len(rows)))]] = True
+    return np.flatnonzero(~taken), np.flatnonzero(taken)
+
+
+def thin(labels: np.ndarray, kept_share: np.ndarray, seed: int) -> np.ndarray:
+    """Return random rows that hold `kept_share[c]` of each class c."""
+    rng = np.random.default_rng([seed, 5])
+    kept = []
+    for label, share in enumerate(kept_share):
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        kept.append(rows[: max(1, round(share * len(rows)))])
+    return np.sort(np.concatenate(kept))
+
+
+def imbalance_shares(classes: int, severity: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return each class's kept share of training and of test images (Appendix B.1).
+
+    `severity` is the share of classes touched. The first half of those lose 80% of their training
+    images, and the second half 90% of their test images.
+    """
+    half = int(severity * classes / 2 + 1e-9)
+    train, test = np.ones(classes), np.ones(classes)
+    train[:half], test[half : 2 * half] = 0.2, 0.1
+    return train, test
+
+
+def limit(count: int, most: int) -> np.ndarray:
+    """Return at most `most` rows (0: all), in order, and the same ones for every seed."""
+    if not 0 < most < count:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
