@@ -1,0 +1,25 @@
+"""One small file for each method, and the table that names them."""
+
+from turing_jax.config import suggestion
+from turing_jax.errors import TuringError
+from turing_jax.methods.base import Method
+from turing_jax.methods.dnn import DNN
+from turing_jax.methods.duq import DUQ
+from turing_jax.methods.ensemble import Ensemble
+from turing_jax.methods.sngp import SNGP
+from turing_jax.methods.turing import Turing
+
+METHODS: dict[str, type[Method]] = {
+    "turing": Turing,
+    "dnn": DNN,
+    "sngp": SNGP,
+    "duq": DUQ,
+    "ensemble": Ensemble,
+}
+
+
+def method_class(name: str) -> type[Method]:
+    if name not in METHODS:
+        hint = suggestion(name, list(METHODS))
+        raise TuringError(f"method must be one of {', '.join(METHODS)}, not {name!r}{hint}")
+    return METHODS[name]

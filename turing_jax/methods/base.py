@@ -1,0 +1,156 @@
+"""What every method is: a backbone, heads on it, a loss and scores."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from turing_jax.config import Config
+from turing_jax.devices import on_cpu
+from turing_jax.errors import TuringError
+from turing_jax.models.convolution import Maps
+from turing_jax.models.gp import GaussianProcess, HeadOutput, Logits
+from turing_jax.models.mlp import MLP
+from turing_jax.models.resnet import LAYOUTS, ResNet
+from turing_jax.models.state import set_mode
+from turing_jax.posthoc import scores
+
+Labels = Int[Array, " batch"]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is needed to build a method's network."""
+
+    config: Config
+    image_shape: tuple[int, ...]
+    classes: int
+    rng: np.random.Generator
+    backbone: nnx.Module | None = None  # the user's own
+
+    def gp(self, inputs: int, **changes: int) -> GaussianProcess:
+        settings = self.config.gp.to_dict() | changes
+        return GaussianProcess(inputs, self.classes, self.rng, **settings)
+
+
+class Outputs(NamedTuple):
+    """One forward pass."""
+
+    stages: dict[str, Maps]
+    features: Float[Array, "batch features"]
+    heads: list[HeadOutput]  # from shallow to deep
+    logits: Logits  # the prediction
+
+
+def cross_entropy(logits: Logits, labels: Labels) -> Array:
+    chosen = jax.nn.one_hot(labels, logits.shape[-1]) * jax.nn.log_softmax(logits)
+    return -chosen.sum(-1).mean()
+
+
+def _build_backbone(plan: Blueprint, default_spectral_norm: str) -> nnx.Module:
+    model = plan.config.model
+    reach = default_spectral_norm if model.spectral_norm == "auto" else model.spectral_norm
+    if model.backbone == "custom":
+        if plan.backbone is None:
+            raise TuringError("model.backbone=custom needs your module, passed as backbone=")
+        if reach != "none":
+            raise TuringError("model.spectral_norm must be none with a custom backbone")
+        return nnx.clone(plan.backbone)
+    bounds = {
+        "stem_bound": model.spectral_bound if reach != "none" else None,
+        "block_bound": model.spectral_bound if reach == "all" else None,
+    }
+    if model.backbone == "mlp":
+        return MLP(model.width or 128, plan.image_shape, plan.rng, **bounds)
+    layout = LAYOUTS[model.backbone]
+    return ResNet(
+        layout._replace(width=model.width or layout.width),
+        plan.image_shape,
+        plan.rng,
+        imagenet_stem=model.stem == "imagenet",
+        remat=model.remat,
+        **bounds,
+    )
+
+
+def _as_map(x: Array) -> Maps:
+    """Let a backbone return vectors and token sequences as well as maps."""
+    return x.reshape(x.shape[0], *[1] * (4 - x.ndim), *x.shape[1:])
+
+
+class Method(nnx.Module):
+    """A subclass adds `self.head`, and overrides what else differs from a plain classifier."""
+
+    default_spectral_norm = "none"
+    head: nnx.Module
+
+    def __init__(self, plan: Blueprint) -> None:
+        self.backbone = _build_backbone(plan, self.default_spectral_norm)
+        self.frozen = plan.config.model.freeze
+        self.dtype = plan.config.model.dtype
+        # Shapes are read off a traced pass, so that any module can be a backbone.
+        shapes: dict[str, tuple[int, ...]] = {}
+
+        def record(x: Maps) -> None:
+            probe = nnx.clone(self.backbone)
+            set_mode(probe, training=False)
+            stages = probe(x)
+            if not isinstance(stages, dict) or len(stages) < 2:
+                raise TuringError("a backbone must return a dict of two or more stages, in order")
+            shapes.update({name: _as_map(stage).shape[1:] for name, stage in stages.items()})
+
+        jax.eval_shape(record, jax.ShapeDtypeStruct((1, *plan.image_shape), jnp.float32))
+        self.stage_names = tuple(shapes)
+        self.stage_shapes = tuple(shapes.values())
+        self.feature_size = self.stage_shapes[-1][-1]
+
+    def embed(self, x: Maps) -> tuple[dict[str, Maps], Array]:
+        """Return the backbone's stages, and the spatial mean of the last in float32."""
+        dtype = self.dtype if self.dtype != "auto" else "float32" if on_cpu() else "bfloat16"
+        stages = {name: _as_map(stage) for name, stage in self.backbone(x.astype(dtype)).items()}
+        return stages, stages[self.stage_names[-1]].mean((1, 2), dtype=jnp.float32)
+
+    def __call__(self, x: Maps) -> Outputs:
+        stages, features = self.embed(x)
+        head = self.head(features)
+        return Outputs(stages, features, [head], head.logits)
+
+    def heads(self) -> list[nnx.Module]:
+        """The modules behind `Outputs.heads`, in the same order."""
+        return [self.head]
+
+    def start_training(self, axis_name: str | None) -> None:
+        set_mode(self, training=True, axis_name=axis_name)
+        if self.frozen:
+            set_mode(self.backbone, training=False)
+
+    def loss(self, x: Maps, labels: Labels) -> tuple[Array, list[Logits]]:
+        """Return the mean loss of these images, and each head's logits."""
+        logits = self(x).heads[-1].training_logits
+        return cross_entropy(logits, labels), [logits]
+
+    def after_step(self, x: Maps, labels: Labels, axis_name: str) -> None:
+        """Update whatever gradients do not train."""
+
+    def fit_holdout(self, head_logits: np.ndarray) -> None:
+        """Fit on the unlabelled hold-out, given logits of shape (heads, images, classes)."""
+
+    def head_weights(self) -> list[float]:
+        """For the report: each head's weight in the method's own score, where it has any."""
+        return []
+
+    def scores(self, outputs: Outputs) -> dict[str, Array]:
+        """Return this method's uncertainties by name. Higher is more uncertain."""
+        return {
+            "msp": scores.msp(outputs.logits),
+            "entropy": scores.entropy(outputs.logits),
+            "energy": scores.energy(outputs.logits),
+        }
+
+    def doubt(self, outputs: Outputs, temperature: Array) -> Array:
+        """The probability that the prediction is wrong."""
+        return scores.msp(outputs.logits / temperature)

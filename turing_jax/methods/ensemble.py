@@ -1,0 +1,56 @@
+"""A deep ensemble of plain networks, trained side by side or taken from finished runs."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from turing_jax.methods.base import Blueprint, Labels, Method, Outputs
+from turing_jax.methods.dnn import DNN
+from turing_jax.models.convolution import Maps
+from turing_jax.models.gp import Logits
+from turing_jax.models.layers import along_channels
+from turing_jax.models.state import Fixed
+from turing_jax.posthoc import scores
+
+
+class Ensemble(Method):
+    def __init__(self, plan: Blueprint) -> None:
+        size = plan.config.ensemble.size
+        self.members = nnx.List([DNN(plan) for _ in range(size)])
+        # Finished runs each normalised with their own split's statistics; this converts to them.
+        self.input_scale = Fixed(np.ones((size, plan.image_shape[-1]), np.float32))
+        self.input_shift = Fixed(np.zeros((size, plan.image_shape[-1]), np.float32))
+        first = self.members[0]
+        self.frozen, self.feature_size = first.frozen, first.feature_size
+        self.stage_names, self.stage_shapes = first.stage_names, first.stage_shapes
+
+    def __call__(self, x: Maps) -> Outputs:
+        """The stages and features are those of the first member."""
+        scale, shift = self.input_scale.get_value(), self.input_shift.get_value()
+        each = [
+            member(x * along_channels(scale[index], x) + along_channels(shift[index], x))
+            for index, member in enumerate(self.members)
+        ]
+        logits = scores.mixture(jnp.stack([outputs.logits for outputs in each]))
+        return each[0]._replace(heads=[outputs.heads[0] for outputs in each], logits=logits)
+
+    def heads(self) -> list[nnx.Module]:
+        return [member.head for member in self.members]
+
+    def start_training(self, axis_name: str | None) -> None:
+        for member in self.members:
+            member.start_training(axis_name)
+
+    def loss(self, x: Maps, labels: Labels) -> tuple[Array, list[Logits]]:
+        """A sum, so that each member gets the gradient that it would get alone."""
+        losses, logits = zip(*(member.loss(x, labels) for member in self.members), strict=True)
+        return jnp.stack(losses).sum(), [heads[0] for heads in logits]
+
+    def scores(self, outputs: Outputs) -> dict[str, Array]:
+        logits = jnp.stack([head.logits for head in outputs.heads])
+        return super().scores(outputs) | {
+            "energy": scores.energy(logits).mean(0),
+            "ensemble": scores.entropy(outputs.logits),
+            "disagreement": scores.disagreement(logits),
+        }

@@ -1,0 +1,77 @@
+"""TUrING Processes: Gaussian-process exits, the SDN loss, and a combination head."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from turing_jax.config import Config, numbers
+from turing_jax.errors import TuringError
+from turing_jax.methods.base import Blueprint, Labels, Method, Outputs, cross_entropy
+from turing_jax.models.convolution import Maps
+from turing_jax.models.exits import Exit, Head, default_positions
+from turing_jax.models.gp import LinearHead, Logits
+from turing_jax.models.state import Fixed
+from turing_jax.posthoc.combination import fit_weights
+from turing_jax.posthoc.scores import dempster_shafer
+from turing_jax.posthoc.switches import prediction_switches
+
+
+def _positions(config: Config, blocks: int) -> tuple[int, ...]:
+    positions = numbers(config, "exits.positions", int) or default_positions(blocks)
+    if not all(0 <= position <= blocks for position in positions):
+        raise TuringError(f"exits.positions must be from 0 (the stem) to {blocks} (the last block)")
+    return tuple(sorted({*positions, *([0] if config.exits.on_stem else [])}))
+
+
+class Turing(Method):
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__(plan)
+        settings = plan.config.exits
+
+        def make_head(inputs: int, kind: str = settings.head) -> Head:
+            return plan.gp(inputs) if kind == "gp" else LinearHead(inputs, plan.classes, plan.rng)
+
+        self.positions = _positions(plan.config, len(self.stage_names) - 1)
+        shapes = [self.stage_shapes[position] for position in self.positions]
+        self.exits = nnx.List(
+            [Exit(shape, settings.width, make_head, plan.rng) for shape in shapes]
+        )
+        self.head = make_head(self.feature_size, settings.last_head)
+
+        heads = len(self.exits) + 1
+        weights = numbers(plan.config, "exits.loss_weights") or [1.0] * heads
+        if len(weights) != heads:
+            raise TuringError(f"exits.loss_weights needs {heads} values: each exit, then the last")
+        self.loss_weights = tuple(weight / sum(weights) for weight in weights)
+        self.combined = heads if settings.combine_last else heads - 1
+        self.combination = Fixed(np.full(self.combined, 1 / self.combined, np.float32))
+
+    def __call__(self, x: Maps) -> Outputs:
+        outputs = super().__call__(x)
+        maps = [outputs.stages[self.stage_names[position]] for position in self.positions]
+        early = [branch(stage) for branch, stage in zip(self.exits, maps, strict=True)]
+        return outputs._replace(heads=early + outputs.heads)
+
+    def heads(self) -> list[nnx.Module]:
+        return [*(branch.head for branch in self.exits), self.head]
+
+    def loss(self, x: Maps, labels: Labels) -> tuple[Array, list[Logits]]:
+        """The SDN loss (Eq. 5)."""
+        logits = [head.training_logits for head in self(x).heads]
+        losses = jnp.stack([cross_entropy(head, labels) for head in logits])
+        return (losses * jnp.array(self.loss_weights)).sum(), logits
+
+    def fit_holdout(self, head_logits: np.ndarray) -> None:
+        logits = head_logits[: self.combined]
+        uncertainties = np.asarray(dempster_shafer(jnp.asarray(logits))).T
+        self.combination.set_value(fit_weights(uncertainties, prediction_switches(logits)))
+
+    def head_weights(self) -> list[float]:
+        return np.asarray(self.combination.get_value()).tolist()
+
+    def scores(self, outputs: Outputs) -> dict[str, Array]:
+        each = dempster_shafer(jnp.stack([head.logits for head in outputs.heads]))
+        combined = (each[: self.combined] * self.combination.get_value()[:, None]).sum(0)
+        exits = {f"exit{index + 1}": each[index] for index in range(len(self.exits))}
+        return super().scores(outputs) | {"turing": combined} | exits

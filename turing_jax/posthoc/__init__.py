@@ -1,0 +1,1 @@
+"""What is fitted or computed after training. Arrays in, arrays out."""

@@ -1,0 +1,45 @@
+"""Split-conformal p-values, and the verdict at a false-alarm rate."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from turing_jax.errors import TuringError
+
+DEFAULT_FALSE_ALARM_RATE = 0.05
+
+
+def p_values(calibration: Float[Array, " held"], scores: Float[Array, " batch"]) -> Array:
+    """(1 + calibration scores at least as high) / (1 + their number)."""
+    higher = jnp.where(calibration[None] >= scores[:, None], 1.0, 0.0).sum(-1)
+    return (1 + higher) / (1 + len(calibration))
+
+
+def shortfall(held: int, false_alarm_rate: float) -> str | None:
+    """Say why `held` calibration images cannot flag anything at this rate, if they cannot."""
+    if not 0 < false_alarm_rate < 1:
+        raise TuringError(
+            f"the false-alarm rate must be above 0 and below 1, not {false_alarm_rate}"
+        )
+    needed = math.ceil(1 / false_alarm_rate - 1e-9) - 1
+    if held >= needed:
+        return None
+    return (
+        f"the hold-out is too small for a false-alarm rate of {false_alarm_rate:g}: that needs "
+        f"{needed} calibration images and the model has {held}. Pick a rate of at least "
+        f"1/{held + 1}, or train with more images or a larger data.holdout"
+    )
+
+
+def threshold(held: int, false_alarm_rate: float) -> float:
+    """A bound midway between two possible p-values, so that rounding cannot change a verdict."""
+    return (math.floor(false_alarm_rate * (held + 1) + 1e-9) + 0.5) / (held + 1)
+
+
+def flagged(
+    p: Float[np.ndarray, " batch"], held: int, false_alarm_rate: float
+) -> Bool[np.ndarray, " batch"]:
+    """True where p <= the rate."""
+    return p < threshold(held, false_alarm_rate)

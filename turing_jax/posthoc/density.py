@@ -1,0 +1,57 @@
+"""Class-conditional Gaussians with a shared covariance, fitted in one streaming pass."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from turing_jax.posthoc.covariance import inverse_root
+
+
+class Gaussians(NamedTuple):
+    origin: Float[np.ndarray, " dims"]
+    whitener: Float[np.ndarray, "dims dims"]
+    centres: Float[np.ndarray, "classes dims"]  # whitened
+
+
+class Moments:
+    """Running sums whose size does not depend on the number of images."""
+
+    def __init__(self, classes: int, dims: int) -> None:
+        self.counts = np.zeros(classes)
+        self.sums = np.zeros((classes, dims))
+        self.products = np.zeros((dims, dims))
+
+    def add(self, x: Float[np.ndarray, "images dims"], labels: Int[np.ndarray, " images"]) -> None:
+        wide = x.astype(np.float64)
+        np.add.at(self.counts, labels, 1)
+        np.add.at(self.sums, labels, wide)
+        self.products += wide.T @ wide
+
+    def fit(self) -> Gaussians:
+        """Shrink the correlations towards none by dims / (dims + images).
+
+        That leaves a large set nearly alone, and keeps the matrix well conditioned when there are
+        more dimensions than images.
+        """
+        seen, total, dims = self.counts > 0, self.counts.sum(), len(self.products)
+        means = self.sums[seen] / self.counts[seen, None]
+        covariance = (self.products - means.T @ self.sums[seen]) / total
+        variances = np.maximum(np.diag(covariance), 0)
+        # A dead channel has no variance, and would make any flicker infinitely far.
+        floor = 1e-3 * variances.mean() + 1e-8
+        shrinkage = dims / (dims + total)
+        covariance = (1 - shrinkage) * covariance + np.diag(shrinkage * variances + floor)
+        whitener = inverse_root(covariance, "the covariance of the network's features")
+        origin = self.sums.sum(0) / total
+        parts = origin, whitener, (means - origin) @ whitener
+        return Gaussians(*(part.astype(np.float32) for part in parts))
+
+
+def least_distance(gaussians: Gaussians, x: Float[Array, "batch dims"]) -> Float[Array, " batch"]:
+    """The squared Mahalanobis distance to the nearest class."""
+    origin, whitener, centres = map(jnp.asarray, gaussians)
+    white = (x - origin[None]) @ whitener
+    nearest = (jnp.square(centres).sum(-1)[None] - 2 * white @ centres.T).min(-1)
+    return jnp.maximum(jnp.square(white).sum(-1) + nearest, 0)

@@ -1,0 +1,1 @@
+"""One sharded step and one loop, for every method."""

@@ -1,0 +1,71 @@
+"""Which images each step sees, and how they reach the devices."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from turing_jax.config import Config
+from turing_jax.data.images import Images
+from turing_jax.devices import BATCH_AXIS, on_cpu, replicate, shard_rows
+
+_MOST_RESIDENT_BYTES = 2**30
+_MOST_BYTES_PER_DISPATCH = 2**26
+_MOST_STEPS_PER_DISPATCH = 32
+
+
+class Feed:
+    """Batches of images, as a function of the seed and the step alone.
+
+    Each epoch is a fresh permutation, less the images that do not fill a batch.
+    """
+
+    def __init__(self, images: Images, labels: np.ndarray, config: Config, mesh: Mesh) -> None:
+        self.images, self.labels = images, labels.astype(np.int32)
+        self.mesh, self.seed, self.batch_size = mesh, config.seed, config.train.batch_size
+        self.steps_per_epoch = max(1, len(images) // self.batch_size)
+        self.total_steps = self.steps_per_epoch * config.train.epochs
+        fitting = _MOST_BYTES_PER_DISPATCH // (images[0].nbytes * self.batch_size)
+        automatic = 1 if on_cpu() else int(np.clip(fitting, 1, _MOST_STEPS_PER_DISPATCH))
+        self.steps_per_dispatch = config.train.steps_per_dispatch or automatic
+        # A CPU's device memory is the host's, so a resident copy would only double it.
+        fits = not on_cpu() and images.nbytes <= _MOST_RESIDENT_BYTES
+        resident = fits if config.train.feed == "auto" else config.train.feed == "device"
+        self._resident = replicate((images[:], self.labels), mesh) if resident else None
+        self._take = jax.jit(
+            lambda arrays, rows: tuple(array[rows] for array in arrays),
+            out_shardings=NamedSharding(mesh, P(None, BATCH_AXIS)),
+        )
+        self._epoch, self._order = -1, np.empty(0)
+
+    def rows_at(self, step: int) -> np.ndarray:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            order = np.random.default_rng([self.seed, 2, epoch]).permutation(len(self.images))
+            self._epoch = epoch
+            self._order = np.resize(order, (self.steps_per_epoch, self.batch_size))
+        return self._order[index]
+
+    def _load(self, start: int) -> tuple[jax.Array, jax.Array]:
+        steps = range(start, min(start + self.steps_per_dispatch, self.total_steps))
+        rows = np.stack([self.rows_at(step) for step in steps])
+        if self._resident:
+            return self._take(self._resident, replicate(rows.astype(np.int32), self.mesh))
+        return shard_rows(self.images, rows, self.mesh), shard_rows(self.labels, rows, self.mesh)
+
+    def blocks(self, first_step: int) -> Iterator[tuple[jax.Array, jax.Array]]:
+        """Yield images and labels of shape (steps, batch, ...), reading one block ahead."""
+        starts = range(first_step, self.total_steps, self.steps_per_dispatch)
+        if self._resident or not starts:
+            # Every process must launch device programs in one order, so no thread may launch any.
+            yield from map(self._load, starts)
+            return
+        with ThreadPoolExecutor(1) as reader:
+            pending = reader.submit(self._load, starts[0])
+            for start in starts[1:]:
+                block, pending = pending.result(), reader.submit(self._load, start)
+                yield block
+            yield pending.result()

@@ -1,0 +1,173 @@
+"""The training loop: progress, checkpoints, signals and a watch on the loss."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from turing_jax.config import Config
+from turing_jax.data.augment import Augmentation
+from turing_jax.devices import is_writer, largest_over_processes, on_cpu, replicate, to_host
+from turing_jax.errors import Interrupted, TuringError
+from turing_jax.models.state import set_arrays
+from turing_jax.training.checkpoints import Checkpoints
+from turing_jax.training.feed import Feed
+from turing_jax.training.optimiser import make_optimiser
+from turing_jax.training.step import Trainable, TrainState, initial_state, make_step
+
+_LEAST_SECONDS_BETWEEN_SAVES = 5
+_TRAINING_PER_SAVING = 100
+# Agreeing between hosts waits for the devices, so it is done only now and then.
+_DISPATCHES_PER_AGREEMENT = 8
+
+
+@dataclass
+class History:
+    rows: np.ndarray  # (steps, 1 + heads): the loss, then each head's accuracy on the batch
+    timed_images: float = 0.0  # these two leave out the first dispatch, which compiles
+    timed_seconds: float = 0.0
+
+    @property
+    def images_per_second(self) -> float:
+        return self.timed_images / self.timed_seconds if self.timed_seconds else 0.0
+
+
+def _names(state: TrainState) -> list[str]:
+    paths = [path for path, _ in jax.tree.leaves_with_path(state)]
+    return [jax.tree_util.keystr(p, simple=True, separator="-").replace("/", "-") for p in paths]
+
+
+def _pack(state: TrainState, history: History) -> dict[str, np.ndarray]:
+    arrays = dict(zip(_names(state), jax.tree.leaves(to_host(state)), strict=True))
+    timing = np.array([history.timed_images, history.timed_seconds])
+    return arrays | {"history": history.rows[: int(arrays["step"])], "timing": timing}
+
+
+def _unpack(arrays: dict[str, np.ndarray], like: TrainState, history: History) -> TrainState:
+    history.rows[: len(arrays["history"])] = arrays["history"]
+    history.timed_images, history.timed_seconds = map(float, arrays["timing"])
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in _names(like)])
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Note SIGTERM and Ctrl-C instead of dying, so that the loop can save first."""
+    received: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    previous = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in ((signal.SIGINT, signal.SIGTERM) if in_main else ())
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class _Progress:
+    """Reads the devices' results one dispatch late, so that they never wait for the host."""
+
+    def __init__(self, history: History, step: int, feed: Feed, bar: tqdm) -> None:
+        self.history, self.step, self.feed, self.bar = history, step, feed, bar
+        self.pending: list[jax.Array] = []
+        self.last_read: float | None = None
+
+    def read(self, leave: int) -> None:
+        while len(self.pending) > leave:
+            rows = np.asarray(self.pending.pop(0))
+            if not (finite := np.isfinite(rows[:, 0])).all():
+                raise _diverged(self.step + int(finite.argmin()) + 1)
+            self.history.rows[self.step : self.step + len(rows)] = rows
+            self.step += len(rows)
+            now = time.monotonic()
+            if self.last_read is not None:
+                self.history.timed_images += len(rows) * self.feed.batch_size
+                self.history.timed_seconds += now - self.last_read
+            self.last_read = now
+            loss, *accuracies = self.history.rows[max(0, self.step - 50) : self.step].mean(0)
+            epoch = (self.step - 1) // self.feed.steps_per_epoch + 1
+            self.bar.set_postfix_str(
+                f"epoch {epoch}, loss {loss:.3f}, acc {' '.join(f'{a:.2f}' for a in accuracies)}, "
+                f"{self.history.images_per_second:.0f} images/s",
+                refresh=False,
+            )
+            self.bar.update(len(rows))
+
+
+def _stopped(step: int, signal_number: int) -> Interrupted:
+    return Interrupted(f"saved at step {step}; the same command continues", signal_number)
+
+
+def _diverged(step: int) -> TuringError:
+    return TuringError(
+        f"the loss or the weights turned NaN or infinite at step {step}; earlier checkpoints are "
+        "kept. Try a lower train.learning_rate"
+    )
+
+
+def train(
+    model: Trainable,
+    feed: Feed,
+    augment: Augmentation,
+    config: Config,
+    checkpoints: Checkpoints,
+) -> History:
+    """Train `model` in place, from the latest checkpoint if there is one."""
+    optimiser = make_optimiser(config, feed.total_steps)
+    state = initial_state(model, optimiser)
+    history = History(np.zeros((feed.total_steps, 1 + len(model.heads())), np.float32))
+    if saved := checkpoints.latest():
+        state = _unpack(saved, state, history)
+    step = int(state.step)
+    if step < feed.total_steps:
+        run = make_step(model, optimiser, augment, config.seed, feed.mesh)
+        state = replicate(state, feed.mesh)
+        bar = tqdm(
+            total=feed.total_steps,
+            initial=step,
+            desc="training",
+            bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}",
+            mininterval=0.5 if sys.stderr.isatty() else 10,
+            disable=not is_writer(),
+        )
+        progress = _Progress(history, step, feed, bar)
+        every = config.train.checkpoint_every
+        next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
+        agree_every = 1 if jax.process_count() == 1 else _DISPATCHES_PER_AGREEMENT
+        with bar, _deferred_signals() as signals:
+            for dispatch, (images, labels) in enumerate(feed.blocks(step)):
+                state, rows = run(state, images, labels)
+                progress.pending.append(rows)
+                # CPU devices share a few threads, which two steps in flight can deadlock.
+                progress.read(leave=0 if on_cpu() or dispatch == 0 else 1)
+                before, step = step, step + len(rows)
+                stop = overdue = 0
+                if dispatch % agree_every == 0:
+                    stop, overdue = largest_over_processes(
+                        max(signals, default=0), time.monotonic() > next_save
+                    )
+                due = step // every > before // every if every else overdue
+                if stop or due or step == feed.total_steps:
+                    progress.read(leave=0)
+                    started = time.monotonic()
+                    arrays = _pack(state, history)
+                    if not all(np.isfinite(array).all() for array in arrays.values()):
+                        raise _diverged(step)
+                    checkpoints.save(step, arrays)
+                    pause = _TRAINING_PER_SAVING * (time.monotonic() - started)
+                    next_save = time.monotonic() + max(_LEAST_SECONDS_BETWEEN_SAVES, pause)
+                if stop:
+                    raise _stopped(step, stop)
+        if signals:
+            raise _stopped(step, signals[0])
+        state = to_host(state)
+    set_arrays(model, state.params | state.others)
+    return history
