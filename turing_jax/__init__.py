@@ -1,0 +1,21 @@
+"""Image classifiers that say, in one forward pass, when they should not be trusted."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from turing_jax.errors import TuringError
+
+if TYPE_CHECKING:
+    from turing_jax.api import fit
+    from turing_jax.predictor import Prediction, Predictor, load
+
+__all__ = ["Prediction", "Predictor", "TuringError", "fit", "load"]
+
+# Imported on first use, so that prediction does not pay for the training libraries.
+_HOMES = {"fit": "api", "load": "predictor", "Prediction": "predictor", "Predictor": "predictor"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

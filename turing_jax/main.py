@@ -1,0 +1,70 @@
+"""Train, fit, evaluate and report. The same command continues an unfinished run.
+
+  python -m turing_jax.main --config=digits
+  python -m turing_jax.main --config=configs/cifar10.py --workdir=runs/c10 --config.train.epochs=5
+  python -m turing_jax.main --config=folder --config.data.name=pets/ --workdir=runs/pets
+
+Any setting is changed with --config.NAME=VALUE; --print-config lists them.
+"""
+
+import argparse
+from pathlib import Path
+
+from turing_jax.config import flatten, load_config, override, shipped_configs, validate
+from turing_jax.process import Parser, run_command, tune
+
+
+def _parse() -> tuple[argparse.Namespace, dict[str, str]]:
+    parser = Parser("turing_jax.main", __doc__)
+    parser.add_argument(
+        "--config", required=True, help=f"a .py file, or: {', '.join(shipped_configs())}"
+    )
+    parser.add_argument("--workdir", help="the run's folder (default: runs/ and the config's name)")
+    parser.add_argument("--print-config", action="store_true", help="list the settings and exit")
+    hosts = parser.add_argument_group("several processes")
+    hosts.add_argument("--distributed", action="store_true", help="join a TPU slice or a Slurm job")
+    hosts.add_argument(
+        "--coordinator", metavar="HOST:PORT", help="elsewhere: where process 0 listens"
+    )
+    hosts.add_argument("--num-processes", type=int, help="with --coordinator: how many there are")
+    hosts.add_argument("--process-id", type=int, help="with --coordinator: this one, from 0")
+    flags, rest = parser.parse_known_args()
+    if len({flags.coordinator is None, flags.num_processes is None, flags.process_id is None}) > 1:
+        parser.error("--coordinator, --num-processes and --process-id go together")
+    settings = {}
+    while rest:
+        flag, equals, value = rest.pop(0).partition("=")
+        if not flag.startswith("--config."):
+            parser.error(f"unknown argument {flag}")
+        if not equals:
+            value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+        settings[flag.removeprefix("--config.")] = value
+    return flags, settings
+
+
+def main() -> None:
+    flags, settings = _parse()
+    config = override(load_config(flags.config), settings)
+    if flags.print_config:
+        print("\n".join(f"{name}={value}" for name, value in flatten(config).items()))
+        return
+    validate(config)
+    workdir = Path(flags.workdir or Path("runs") / Path(flags.config).stem)
+    tune(device_per_core=True)
+    import jax
+
+    if flags.distributed or flags.coordinator:
+        # JAX's preemption service would take SIGTERM for itself.
+        jax.config.update("jax_enable_preemption_service", False)
+        jax.distributed.initialize(flags.coordinator, flags.num_processes, flags.process_id)
+
+    from turing_jax import experiment
+    from turing_jax.report.summary import summary
+
+    figures = experiment.run(config, workdir)
+    if jax.process_index() == 0:
+        print(f"{summary(figures)}\n\nReport: {workdir / 'report.html'}")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,119 @@
+"""The plots of a run's report. Matplotlib's global state is left alone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from turing_jax import metrics
+from turing_jax.report.summary import in_order
+
+Scores = Mapping[str, np.ndarray]
+
+_MOST_POINTS = 200
+_PANEL_INCHES = (4.4, 3.3)
+
+
+def literal(text: str) -> str:
+    """Keep Matplotlib from reading a user's text as mathematics, or as a hidden label."""
+    return " " * text.startswith("_") + text.replace("$", r"\$")
+
+
+def panel(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    figure = Figure(_PANEL_INCHES, layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=literal(title), xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def smoothed(history: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the last step of each of a few hundred windows, and the window's mean."""
+    ends = np.linspace(0, len(history), min(len(history), _MOST_POINTS) + 1).astype(int)
+    means = [history[start:end].mean(0) for start, end in zip(ends, ends[1:], strict=False)]
+    return ends[1:], np.array(means)
+
+
+def _head_names(figures: dict[str, Any]) -> list[str]:
+    count = len(figures["heads"]["accuracy"])
+    if figures["heads"]["weight"]:
+        return [*(f"exit{number}" for number in range(1, count)), "last"]
+    return [f"member{number}" for number in range(1, count + 1)] if count > 1 else ["last"]
+
+
+def _main_scores(figures: dict[str, Any]) -> list[str]:
+    hidden = ("exit", "confidence", "entropy")
+    return [name for name in in_order(figures["misclassification"]) if not name.startswith(hidden)]
+
+
+def training_curves(history: np.ndarray, figures: dict[str, Any]) -> list[Figure]:
+    if not len(history):
+        return []
+    steps, means = smoothed(history)
+    loss, axes = panel("Training loss", "step", "loss")
+    axes.plot(steps, means[:, 0])
+    accuracy, axes = panel("Training accuracy", "step", "accuracy")
+    for column, name in zip(means[:, 1:].T, _head_names(figures), strict=True):
+        axes.plot(steps, column, label=name, linewidth=1)
+    axes.legend(fontsize="small", ncols=2)
+    return [loss, accuracy]
+
+
+def heads(figures: dict[str, Any]) -> list[Figure]:
+    plots = []
+    for key, title in (("accuracy", "Test accuracy of each head"), ("weight", "Weight in turing")):
+        if values := figures["heads"][key]:
+            figure, axes = panel(title, "", key)
+            bars = axes.bar(_head_names(figures)[: len(values)], values)
+            axes.bar_label(bars, fmt="%.2f", fontsize="small")
+            axes.margins(y=0.1)
+            axes.tick_params(axis="x", rotation=45)
+            plots.append(figure)
+    return plots
+
+
+def histograms(scores: Scores, figures: dict[str, Any]) -> list[Figure]:
+    plots = []
+    for score in _main_scores(figures)[:3]:
+        sets = {name: scores[f"{name}/{score}"].astype(float) for name in ("test", *figures["ood"])}
+        low, high = np.quantile(np.concatenate(list(sets.values())), [0.002, 0.98])
+        edges = np.linspace(low, max(high, low + 1e-6), 41)
+        figure, axes = panel(score, "more uncertain →", "share of the set")
+        for name, values in sets.items():
+            shares = np.histogram(values.clip(low, edges[-1]), edges)[0] / len(values)
+            axes.stairs(shares, edges, fill=True, alpha=0.5, label=literal(name))
+        axes.legend(fontsize="small")
+        plots.append(figure)
+    return plots
+
+
+def roc_curves(scores: Scores, figures: dict[str, Any]) -> list[Figure]:
+    plots = []
+    for name in figures["ood"]:
+        figure, axes = panel(f"ROC: {name}", "test images flagged", "OOD images flagged")
+        for score in _main_scores(figures):
+            label = f"{score} {figures['ood'][name][score]['auroc']:.3f}"
+            axes.plot(*metrics.roc(scores[f"test/{score}"], scores[f"{name}/{score}"]), label=label)
+        axes.plot([0, 1], [0, 1], ":", color="grey")
+        axes.legend(fontsize="small", loc="lower right")
+        plots.append(figure)
+    return plots
+
+
+def calibration(scores: Scores, figures: dict[str, Any]) -> list[Figure]:
+    correct = scores["test/prediction"] == scores["test/label"]
+    diagram, axes = panel("Reliability", "confidence", "accuracy")
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    shares, confidence, accuracy = metrics.reliability(scores["test/confidence"], correct)
+    axes.plot(confidence, accuracy, linewidth=1)
+    axes.scatter(confidence, accuracy, 10 + 300 * shares, label="area: share of the images")
+    axes.legend(fontsize="small", markerscale=0.5)
+    risk, axes = panel("Risk against coverage", "share of images answered", "error rate")
+    ranked = {name: scores[f"test/{name}"] for name in _main_scores(figures)[:3]}
+    for name, values in ({"confidence": -scores["test/confidence"]} | ranked).items():
+        label = f"{name}, area {figures['misclassification'][name]['aurc']:.4f}"
+        axes.plot(*metrics.risk_coverage(values, ~correct), label=label)
+    axes.legend(fontsize="small")
+    return [diagram, risk]

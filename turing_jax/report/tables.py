@@ -1,0 +1,64 @@
+"""A table of text as aligned columns, Markdown, CSV or LaTeX. Users' text stays text in each."""
+
+import csv
+import io
+import re
+
+Table = list[list[str]]  # the first row is the header
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "±": r"$\pm$",
+    "<": "$<$",
+    ">": "$>$",
+}
+
+
+def spreadsheet_text(text: str) -> str:
+    """A leading apostrophe stops a spreadsheet from running the text as a formula."""
+    return (
+        f"'{text}"
+        if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r")
+        else text
+    )
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def as_text(table: Table) -> str:
+    rows = [[printable(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def as_markdown(table: Table) -> str:
+    def escape(cell: str) -> str:
+        return re.sub(r"[\\|<>*`\[\]&]", r"\\\g<0>", printable(cell))
+
+    header, *body = (f"| {' | '.join(map(escape, row))} |\n" for row in table)
+    return "".join([header, "|" + "---|" * len(table[0]) + "\n", *body])
+
+
+def as_latex(table: Table) -> str:
+    """A tabular for the booktabs package."""
+
+    def escape(cell: str) -> str:
+        return re.sub(r"[\\~^±<>&%$#_{}]", lambda m: _LATEX.get(m[0], "\\" + m[0]), printable(cell))
+
+    header, *body = (" & ".join(map(escape, row)) + r" \\" for row in table)
+    start = rf"\begin{{tabular}}{{{'l' * len(table[0])}}}"
+    return "\n".join(
+        [start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", "\\end{tabular}\n"]
+    )
+
+
+def as_csv(table: list[list[str | float]]) -> str:
+    file = io.StringIO()
+    safe = ([spreadsheet_text(c) if isinstance(c, str) else c for c in row] for row in table)
+    csv.writer(file, lineterminator="\n").writerows(safe)
+    return file.getvalue()
