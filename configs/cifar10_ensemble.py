@@ -1,4 +1,4 @@
-"""The paper's recipe for a plain network, five at once, on CIFAR-10 (Appendix B.3). It needs an accelerator.
+"""Five plain networks on CIFAR-10, each with the paper's recipe. It needs an accelerator.
 
 python -m turing_jax.main --config=cifar10_ensemble --workdir=runs/cifar10_ensemble
 

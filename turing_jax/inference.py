@@ -23,7 +23,9 @@ class Pass:
     each computes its share, and all receive every image's outputs once.
     """
 
-    def __init__(self, scorer: Scorer, wanted: tuple[str, ...], batch_size: int, mesh: Mesh):
+    def __init__(
+        self, scorer: Scorer, wanted: tuple[str, ...], batch_size: int, mesh: Mesh
+    ) -> None:
         def forward(arrays: dict[str, jax.Array], pixels: jax.Array) -> dict[str, jax.Array]:
             outputs = with_arrays(scorer, arrays)(pixels)
             return {name: values for name, values in outputs.items() if name.startswith(wanted)}

@@ -19,6 +19,7 @@ from turing_jax.data.pictures import find_pictures, fit_picture, picture_of, rea
 from turing_jax.devices import make_mesh
 from turing_jax.errors import TuringError
 from turing_jax.inference import Pass
+from turing_jax.onnx_export import export_onnx
 from turing_jax.posthoc import conformal
 from turing_jax.saved_model import SavedModel, load_model, save_model
 from turing_jax.scorer import SCORE, Scorer, scores_in
@@ -104,6 +105,15 @@ class Predictor:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         save_model(self.model, Path(folder))
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        false_alarm_rate: float = conformal.DEFAULT_FALSE_ALARM_RATE,
+    ) -> None:
+        """Write one ONNX file, whose `flagged` output holds this rate."""
+        self.check_rate(false_alarm_rate)
+        export_onnx(self.model, Path(path), false_alarm_rate)
 
     def check_rate(self, false_alarm_rate: float) -> None:
         """Refuse a rate at which this model could flag nothing."""

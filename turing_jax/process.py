@@ -34,7 +34,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def keep_freed_memory() -> None:
-    """XLA allocates a step's buffers anew each time, and glibc would page them in anew each time."""
+    """XLA allocates a step's buffers anew each time, and glibc would page them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -58,7 +58,7 @@ def read_run(folder: Path) -> tuple[Config, dict[str, Any]]:
     keys = ("data_sha256", "method", "model", "data", "train")
     record = read_versioned(folder / "config.json", FORMAT_VERSION, keys)
     base = base_config()
-    return override(base, {key: record[key] for key in base.keys() if key in record}), record
+    return override(base, {key: record[key] for key in base if key in record}), record
 
 
 class RunFolder:

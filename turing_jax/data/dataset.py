@@ -75,7 +75,9 @@ def _open(config: Config) -> Source:
 class _Classes:
     """Turns each split's own labels into indices of the training classes."""
 
-    def __init__(self, train_labels: np.ndarray, names: list[ClassName] | None, config: Config):
+    def __init__(
+        self, train_labels: np.ndarray, names: list[ClassName] | None, config: Config
+    ) -> None:
         values = sorted(np.unique(train_labels).tolist(), key=_natural_order)
         known: dict[ClassName, ClassName] = (
             dict(enumerate(names)) if names else {v: v for v in values}
@@ -86,7 +88,8 @@ class _Classes:
         kept = [value for value, name in known.items() if not wanted or str(name) in wanted]
         if not 2 <= len(kept) <= _MOST_CLASSES:
             raise TuringError(
-                f"training needs 2 to {_MOST_CLASSES:,} classes; {config.data.name} gives {len(kept)}"
+                f"training needs 2 to {_MOST_CLASSES:,} classes, "
+                f"and {config.data.name} gives {len(kept)}"
             )
         self.names = [known[value] for value in kept]
         self.index = dict.fromkeys(known, -1) | {value: i for i, value in enumerate(kept)}

@@ -13,7 +13,7 @@ from turing_jax.models.exits import Exit, Head, default_positions
 from turing_jax.models.gp import LinearHead, Logits
 from turing_jax.models.state import Fixed
 from turing_jax.posthoc.combination import fit_weights
-from turing_jax.posthoc.scores import dempster_shafer
+from turing_jax.posthoc.scores import dempster_shafer, disagreement
 from turing_jax.posthoc.switches import prediction_switches
 
 
@@ -71,7 +71,9 @@ class Turing(Method):
         return np.asarray(self.combination.get_value()).tolist()
 
     def scores(self, outputs: Outputs) -> dict[str, Array]:
-        each = dempster_shafer(jnp.stack([head.logits for head in outputs.heads]))
+        logits = jnp.stack([head.logits for head in outputs.heads])
+        each = dempster_shafer(logits)
         combined = (each[: self.combined] * self.combination.get_value()[:, None]).sum(0)
         exits = {f"exit{index + 1}": each[index] for index in range(len(self.exits))}
-        return super().scores(outputs) | {"turing": combined} | exits
+        own = {"turing": combined, "disagreement": disagreement(logits)}
+        return super().scores(outputs) | own | exits

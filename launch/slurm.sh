@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# One experiment of the paper as a Slurm array: a GPU for each unfinished run, requeued until done.
+#   launch/slurm.sh [--dry-run] table1 [more sbatch options, such as --partition=gpu]
+# Call it from the checkout, with the environment active. Afterwards, for the tables:
+#   python -m launch.paper table1
+set -euo pipefail
+
+if [[ ${1:-} == --task ]]; then
+  command=$(sed -n "${SLURM_ARRAY_TASK_ID}p" "$2")
+  bash -c "exec $command" &
+  child=$!
+  # Slurm sends USR1 before the time limit. The trainer saves on SIGTERM.
+  trap 'kill -TERM "$child"; wait "$child" || true; scontrol requeue "$SLURM_JOB_ID"; exit 0' USR1
+  # On preemption Slurm requeues by itself; the shell only has to outlive the save.
+  trap 'kill -TERM "$child"; wait "$child" || true; exit 143' TERM
+  wait "$child"
+  exit
+fi
+
+dry=false
+if [[ ${1:-} == --dry-run ]]; then
+  dry=true
+  shift
+fi
+experiment=${1:?usage: launch/slurm.sh [--dry-run] EXPERIMENT [sbatch options]}
+shift
+commands=$(python -m launch.paper "$experiment" --dry-run)
+if [[ -z $commands ]]; then
+  echo "every run of $experiment has finished"
+  exit
+fi
+
+list=runs/slurm/$experiment-$(date +%s)-$$.txt
+submit=(sbatch "--job-name=$experiment" "--array=1-$(($(wc -l <<<"$commands")))" --gpus=1
+  --cpus-per-task=8 --mem=32G --time=24:00:00 --requeue --signal=B:USR1@180 --open-mode=append
+  "--output=runs/slurm/%x-%A-%a.log" "$@" "$0" --task "$list")
+if $dry; then
+  echo "$commands"
+  printf '%q ' "${submit[@]}" && echo
+else
+  mkdir -p runs/slurm
+  echo "$commands" >"$list"
+  "${submit[@]}"
+fi
