@@ -1,0 +1,1 @@
+"""Speed, beside PyTorch. Nothing else in the project imports PyTorch."""

@@ -1,0 +1,132 @@
+"""The product's own step, loop, predictor and later stages, on random CIFAR-sized images."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from benchmarks.workers import Job, peak_megabytes
+from turing_jax import fitting
+from turing_jax.config import base_config, override
+from turing_jax.data.augment import Augmentation
+from turing_jax.data.dataset import Dataset, Part
+from turing_jax.data.images import Images
+from turing_jax.data.ood import OodPart
+from turing_jax.devices import make_mesh, mesh_for, on_cpu, replicate
+from turing_jax.evaluation import evaluate
+from turing_jax.models.layers import ConvNorm
+from turing_jax.models.resnet import LAYOUTS
+from turing_jax.predictor import VERDICT_OUTPUTS
+from turing_jax.process import tune
+from turing_jax.scorer import SCORE, Description, Scorer
+from turing_jax.timing import one_batch, plain_network
+from turing_jax.training.checkpoints import Checkpoints
+from turing_jax.training.feed import Feed
+from turing_jax.training.loop import train
+from turing_jax.training.optimiser import make_optimiser
+from turing_jax.training.step import initial_state, make_step
+
+SHAPE, CLASSES = (32, 32, 3), 10
+MEAN, STD = (0.5,) * 3, (0.25,) * 3
+
+
+def _describe(backbone: str, settings: dict[str, Any]) -> Description:
+    config = override(base_config(), {"model.backbone": backbone, **settings})
+    return Description(config, list(range(CLASSES)), SHAPE, MEAN, STD)
+
+
+def _random_part(count: int) -> Part:
+    rng = np.random.default_rng(count)
+    pixels = rng.integers(0, 256, (count, *SHAPE), np.uint8)
+    return Part(Images(pixels), rng.integers(0, CLASSES, count), None)
+
+
+def _facts(backbone: str, method: Any) -> dict[str, Any]:
+    layers = [node for _, node in nnx.iter_graph(method) if isinstance(node, ConvNorm)]
+    return {
+        "library": f"jax {jax.__version__} on {jax.devices()[0].device_kind}",
+        "layout": LAYOUTS[backbone]._asdict() | {"exits": method.positions},
+        "parameters": sum(p.size for p in jax.tree.leaves(nnx.state(method, nnx.Param))),
+        "forward_flops": sum(2 * int(np.prod(c.output_shape[:2])) * c.kernel.size for c in layers),
+    }
+
+
+def _device_megabytes() -> float:
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e6
+
+
+def matrix_product() -> Job:
+    size, dtype = (2048, jnp.float32) if on_cpu() else (8192, jnp.bfloat16)
+    matrix, square = jnp.ones((size, size), dtype), jax.jit(lambda x: x @ x)
+    return Job({"run": lambda: square(matrix).block_until_ready()}, {"flops": 2 * size**3})
+
+
+def training(backbone: str, batch_size: int, dispatches: int = 1, epoch: bool = False) -> Job:
+    """`run` is the bare step. `loop` is an epoch of as many steps in the real loop."""
+    tune(device_per_core=True)
+    # The first call then includes the compilation, which is one of the figures.
+    jax.config.update("jax_enable_compilation_cache", epoch)
+    description = _describe(backbone, {"train.batch_size": batch_size, "train.epochs": 1})
+    config, method, mesh = description.config, description.build_method(), mesh_for(batch_size)
+    probe = _random_part(1)
+    steps = dispatches * Feed(probe.images, probe.labels, config, mesh).steps_per_dispatch
+    part = _random_part(batch_size * steps)
+    feed = Feed(part.images, part.labels, config, mesh)
+    augment = Augmentation(True, config.data.crop, config.data.cutout, MEAN, STD)
+    optimiser = make_optimiser(config, feed.total_steps)
+    step, block = make_step(method, optimiser, augment, 0, mesh), next(feed.blocks(0))
+    state = replicate(initial_state(method, optimiser), mesh)
+
+    def run() -> None:
+        nonlocal state
+        for _ in range(dispatches):
+            state, rows = step(state, *block)
+            rows.block_until_ready()
+
+    def loop() -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            return train(method, feed, augment, config, Checkpoints(Path(folder))).images_per_second
+
+    facts = _facts(backbone, method) | {"steps": steps}
+    return Job({"run": run} | ({"loop": loop} if epoch else {}), facts, _device_megabytes)
+
+
+def predicting(backbone: str, batch_size: int) -> Job:
+    tune(device_per_core=False)
+    description = _describe(backbone, {})
+    method = description.build_method()
+    facts, scorer = _facts(backbone, method), Scorer(method, description)
+    # Fitted arrays at their real sizes; their values do not affect the time.
+    for head in scorer.gp_heads().values():
+        head.set_covariance_root(np.eye(head.phases.shape[0], dtype=np.float32))
+    scorer.calibration.set_value(np.zeros(2500, np.float32))
+    shape = (batch_size, *SHAPE)
+    calls = {
+        "plain": one_batch(plain_network(description), shape, (SCORE + "msp",)),
+        "turing": one_batch(scorer, shape, (SCORE + "turing",)),
+        "fused": one_batch(scorer, shape, VERDICT_OUTPUTS),
+    }
+    return Job(dict(calls), facts, _device_megabytes)
+
+
+def later_stages(counts: tuple[int, ...]) -> Job:
+    """A call for each count: fit on that many images, and evaluate on as many again."""
+    tune(device_per_core=True)
+    description = _describe("resnet14", {})
+    config, mesh = description.config, make_mesh(jax.devices())
+
+    def stages(count: int) -> float:
+        parts = [_random_part(size) for size in (count * 9 // 10, count // 10, count // 2)]
+        dataset = Dataset(description.class_names, parts[0], parts[1], parts[2], parts[2].images)
+        scorer = Scorer(description.build_method(), description)
+        fitting.fit(scorer, dataset, config, mesh)
+        ood = {"noise": [OodPart("", dataset.unseen)]}
+        evaluate(scorer, dataset.test, ood, config.eval.batch_size, mesh)
+        return peak_megabytes()
+
+    return Job({str(count): partial(stages, count) for count in counts})

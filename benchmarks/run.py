@@ -1,0 +1,133 @@
+"""Time the product beside PyTorch, and print Markdown tables. Run it on an idle machine.
+
+  make bench
+  make bench ARGS="training --backbones resnet20"
+
+On a GPU, first install the extra `cuda12` into .venv, and make one GPU visible.
+"""
+
+import argparse
+import os
+import platform
+import time
+from functools import partial
+
+import numpy as np
+
+from benchmarks.workers import Worker
+from turing_jax.process import Parser, run_command
+from turing_jax.report.tables import Table, as_markdown
+from turing_jax.timing import alternate
+
+BATCH_SIZE = 128
+
+
+def _spread(values: np.ndarray, digits: int) -> str:
+    low, middle, high = (f"{q:.{digits}f}" for q in np.quantile(values, [0.25, 0.5, 0.75]))
+    return f"{middle} ({low} to {high})"
+
+
+def _rounds(flags: argparse.Namespace, seconds_each: float) -> int:
+    return int(np.clip(flags.seconds / seconds_each, 4, 300))
+
+
+def _seconds(worker: Worker, name: str = "run") -> float:
+    start = time.perf_counter()
+    worker(name)
+    return time.perf_counter() - start
+
+
+def training(flags: argparse.Namespace) -> Table:
+    table = [
+        ["training", "library", "images/s", "ratio", "first call, s", "peak MB", "share of GEMM"]
+    ]
+    product = Worker("benchmarks.ours:matrix_product")
+    for backbone in flags.backbones:
+        ours = Worker("benchmarks.ours:training", backbone, BATCH_SIZE)
+        steps = ours.facts["steps"]
+        theirs = Worker("benchmarks.torch_twin:training", ours.facts["layout"], BATCH_SIZE, steps)
+        if ours.facts["parameters"] != theirs.facts["parameters"]:
+            raise RuntimeError(f"the two networks differ: {ours.facts}, {theirs.facts}")
+        rivals = {"ours": ours, "theirs": theirs}
+        seconds = alternate(rivals | {"product": product}, _rounds(flags, 2 * _seconds(ours)))
+        peak_rate = product.facts["flops"] / np.median(seconds["product"])
+        for name, worker in rivals.items():
+            rates = BATCH_SIZE * steps / seconds[name]
+            share = 3 * ours.facts["forward_flops"] * np.median(rates) / peak_rate
+            table.append(
+                [
+                    backbone,
+                    worker.facts["library"],
+                    _spread(rates, 1),
+                    _spread(seconds["theirs"] / seconds[name], 2) if name == "ours" else "1",
+                    f"{worker.facts['first_call_seconds']:.0f}",
+                    f"{worker.finish():.0f}",
+                    f"{share:.0%} of {peak_rate / 1e9:.0f} GFLOP/s",
+                ]
+            )
+    product.finish()
+    return table
+
+
+def prediction(flags: argparse.Namespace) -> Table:
+    table = [[f"prediction, {flags.backbones[-1]}", "batch", "ms", "ratio to plain"]]
+    for batch_size in (1, BATCH_SIZE):
+        ours = Worker("benchmarks.ours:predicting", flags.backbones[-1], batch_size)
+        theirs = Worker("benchmarks.torch_twin:predicting", ours.facts["layout"], batch_size)
+        rivals = {name: partial(ours, name) for name in ("plain", "turing", "fused")}
+        seconds = alternate(rivals, _rounds(flags, 3 * _seconds(ours, "plain")))
+        # Apart, since PyTorch's threads spin after a call and would slow whichever came next.
+        pair = alternate(
+            {"plain": rivals["plain"], "theirs": theirs}, max(2, len(seconds["plain"]) // 3)
+        )
+        rows = {name: (values, seconds["plain"]) for name, values in seconds.items()}
+        for name, (own, plain) in (
+            rows | {"turing in PyTorch": (pair["theirs"], pair["plain"])}
+        ).items():
+            table.append([name, str(batch_size), _spread(1e3 * own, 1), _spread(own / plain, 3)])
+        ours.finish()
+        theirs.finish()
+    return table
+
+
+def loop(flags: argparse.Namespace) -> Table:
+    worker = Worker("benchmarks.ours:training", flags.backbones[0], BATCH_SIZE, 12, True)
+    images = worker.facts["steps"] * BATCH_SIZE
+    real, bare = np.array([(worker("loop"), images / _seconds(worker)) for _ in range(3)]).T
+    worker.finish()
+    return [
+        ["loop", "bare step, images/s", "real loop, images/s", "ratio"],
+        [flags.backbones[0], _spread(bare, 0), _spread(real, 0), _spread(real / bare, 2)],
+    ]
+
+
+def scaling(_: argparse.Namespace) -> Table:
+    counts = (2_000, 20_000)
+    worker = Worker("benchmarks.ours:later_stages", counts)
+    table = [["fitting and evaluation, resnet14", "seconds", "peak MB", "MB of images"]]
+    for count in counts:
+        start, peak = time.perf_counter(), worker(str(count))
+        seconds = time.perf_counter() - start
+        table.append(
+            [f"{count} images", f"{seconds:.1f}", f"{peak:.0f}", f"{1.5 * count * 3072 / 1e6:.0f}"]
+        )
+    worker.finish()
+    return table
+
+
+def main() -> None:
+    sections = {each.__name__: each for each in (training, prediction, loop, scaling)}
+    parser = Parser("benchmarks.run", __doc__)
+    parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(sections)}")
+    parser.add_argument("--backbones", nargs="+", default=["resnet20", "resnet50"])
+    parser.add_argument("--seconds", type=float, default=25, help="to spend on each comparison")
+    flags = parser.parse_args()
+    if unknown := set(flags.sections) - sections.keys():
+        parser.error(f"there is no section {min(unknown)}")
+    print(f"{platform.machine()}, {os.cpu_count()} cores. Medians, with quartiles in brackets.\n")
+    for name in flags.sections or sections:
+        print(as_markdown(sections[name](flags)), flush=True)
+
+
+if __name__ == "__main__":
+    run_command(main)

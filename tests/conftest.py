@@ -1,0 +1,40 @@
+"""Tests run on eight CPU devices, forbid implicit rank promotion, and touch no user folder."""
+
+import os
+import shutil
+
+os.environ["JAX_PLATFORMS"] = os.environ.get("TURING_TEST_PLATFORM", "cpu")
+os.environ["HF_HUB_OFFLINE"] = "1"
+# Compiling is most of the suite's time, and the networks are too small to need fast code.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+import jax
+import pytest
+
+from tests.helpers import tiny
+from turing_jax import experiment
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    os.environ["XDG_CACHE_HOME"] = str(cache)
+    os.environ["TURING_DATA_DIR"] = str(cache / "data")
+    jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """A finished run of `tiny()`. Read it; to change it, take `run_copy`."""
+    workdir = tmp_path_factory.mktemp("tiny")
+    experiment.run(tiny(), workdir)
+    return workdir
+
+
+@pytest.fixture
+def run_copy(tiny_run, tmp_path):
+    return shutil.copytree(tiny_run, tmp_path / "run")

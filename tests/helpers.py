@@ -1,0 +1,85 @@
+"""Miniature settings and data."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from turing_jax.config import load_config, override
+from turing_jax.data.builtin import SOURCES
+
+ROOT = Path(__file__).parent.parent
+TINY = {
+    "model.backbone": "mlp",
+    "model.width": 32,
+    "exits.positions": "0,1",
+    "exits.width": 16,
+    "gp.projection": 16,
+    "gp.features": 64,
+    "gp.length_scale": 3.0,
+    "data.ood": "digits_unseen",
+    "train.epochs": 3,
+}
+
+
+def tiny(settings=None):
+    return override(load_config("digits"), TINY | (settings or {}))
+
+
+def digits(split="test"):
+    found = SOURCES["digits"].read(split)
+    return found.pixels, found.labels
+
+
+def noise(count, shape=(8, 8, 1), seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (count, *shape), np.uint8)
+
+
+def save_digits(folder, names, split="train", each=40):
+    """Write digit i into the class folder names[i]."""
+    pixels, labels = digits(split)
+    for digit, name in names.items():
+        (folder / name).mkdir(parents=True)
+        for index, image in enumerate(pixels[labels == digit][:each]):
+            Image.fromarray(image[..., 0]).save(folder / name / f"{index}.png")
+    return folder
+
+
+def main_arguments(workdir, settings=None):
+    flags = [f"--config.{name}={value}" for name, value in (TINY | (settings or {})).items()]
+    return ["turing_jax.main", "--config=digits", f"--workdir={workdir}", *flags]
+
+
+def start(*arguments, devices=1, **options):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    line = [sys.executable, "-m", *map(str, arguments)]
+    return subprocess.Popen(line, env=environment, **pipes, **options)
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def command(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def error_line(result):
+    """Check that a command failed with one line of error, and return it."""
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr, result.stderr
+    (line,) = [line for line in result.stderr.splitlines() if line.startswith("error:")]
+    return line
+
+
+def arrays_in(path):
+    with np.load(path) as file:
+        return dict(file)
