@@ -5,13 +5,13 @@ import math
 import runpy
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
 from turing_jax.errors import TuringError
 
-Config = ConfigDict
+Config: TypeAlias = ConfigDict
 
 _DEFAULTS: dict[str, Any] = {
     "method": "turing",

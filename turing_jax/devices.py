@@ -53,9 +53,11 @@ def replicate(tree: Any, mesh: Mesh) -> Any:
 def shard_rows(array: Any, rows: np.ndarray, mesh: Mesh) -> jax.Array:
     """Return `array[rows]` split along the last axis of `rows`. A process reads only its share."""
     sharding = NamedSharding(mesh, P(*[None] * (rows.ndim - 1), BATCH_AXIS))
-    return jax.make_array_from_callback(
-        rows.shape + array.shape[1:], sharding, lambda index: array[rows[index[: rows.ndim]]]
-    )
+
+    def share(index: Any) -> np.ndarray:
+        return array[rows[index[: rows.ndim]]]
+
+    return jax.make_array_from_callback(rows.shape + array.shape[1:], sharding, share)
 
 
 def to_host(tree: Any) -> Any:

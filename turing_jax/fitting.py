@@ -67,9 +67,8 @@ def fit(scorer: Scorer, dataset: Dataset, config: Config, mesh: Mesh) -> None:
     scorer.method.fit_holdout(outputs["head_logits"].swapaxes(0, 1))
     scorer.standardisation.set_value(fused.fit_standardisation(outputs["evidence"]))
     if config.posthoc.temperature:
-        scorer.temperature.set_value(
-            np.float32([fit_temperature(outputs["logits"], fitting.labels)])
-        )
+        temperature = fit_temperature(outputs["logits"], fitting.labels)
+        scorer.temperature.set_value(np.array([temperature], np.float32))
 
     run.refresh()
     scores = run(calibrating.images, "calibrating").get(SCORE + "fused", np.empty(0, np.float32))

@@ -61,8 +61,8 @@ def assemble(description: Description, members: list[SavedModel]) -> Ensemble:
     ensemble = description.build_method()
     assert isinstance(ensemble, Ensemble)
     ensemble.members = nnx.List([member.scorer.method for member in members])
-    means = np.float32([member.description.mean for member in members])
-    stds = np.float32([member.description.std for member in members])
-    ensemble.input_scale.set_value(np.float32(description.std) / stds)
-    ensemble.input_shift.set_value((np.float32(description.mean) - means) / stds)
+    means = np.array([member.description.mean for member in members], np.float32)
+    stds = np.array([member.description.std for member in members], np.float32)
+    ensemble.input_scale.set_value(np.array(description.std, np.float32) / stds)
+    ensemble.input_shift.set_value((np.array(description.mean, np.float32) - means) / stds)
     return ensemble

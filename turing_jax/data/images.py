@@ -49,7 +49,7 @@ class Images:
         """Identifies the stored pixels, so it does not change with Pillow's resampling."""
         total = hashlib.sha256()
         for chunk in Images(self.pixels, rows=self.rows).chunks():
-            total.update(np.ascontiguousarray(chunk))
+            total.update(np.ascontiguousarray(chunk).data)
         return total.hexdigest()
 
 

@@ -38,7 +38,7 @@ class CentroidHead(nnx.Module):
         return HeadOutput(log_kernels, log_kernels)
 
     def move_centroids(self, features: Array, labels: Labels, axis_name: str) -> None:
-        members = jax.nn.one_hot(labels, self.counts.shape[0])
+        members = jax.nn.one_hot(labels, len(self.counts.get_value()))
         sums = (members[:, :, None] * self.project(features)).sum(0)
         for average, new in ((self.counts, members.sum(0)), (self.sums, sums)):
             new = jax.lax.psum(new, axis_name)

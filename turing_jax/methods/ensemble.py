@@ -17,7 +17,7 @@ from turing_jax.posthoc import scores
 class Ensemble(Method):
     def __init__(self, plan: Blueprint) -> None:
         size = plan.config.ensemble.size
-        self.members = nnx.List([DNN(plan) for _ in range(size)])
+        self.members: nnx.List[Method] = nnx.List([DNN(plan) for _ in range(size)])
         # Finished runs each normalised with their own split's statistics; this converts to them.
         self.input_scale = Fixed(np.ones((size, plan.image_shape[-1]), np.float32))
         self.input_shift = Fixed(np.zeros((size, plan.image_shape[-1]), np.float32))

@@ -72,7 +72,7 @@ class BatchNorm(nnx.Module):
 
     def affine(self, mean: Any, variance: Any) -> tuple[Any, Any]:
         """Return the scale and shift that normalise with these statistics."""
-        gain = self.gain.get_value()
+        gain: Any = self.gain.get_value()
         if self.bound is not None:
             lipschitz = jnp.max(abs(gain) * (self.variance.get_value() + self.epsilon) ** -0.5)
             gain = gain / jnp.maximum(1, lipschitz / self.bound)
@@ -102,7 +102,7 @@ class ConvNorm(nnx.Module):
         )
 
     def bounded_kernel(self) -> Array:
-        kernel = self.kernel.get_value()
+        kernel: Any = self.kernel.get_value()
         return self.spectral(kernel) if self.spectral else kernel
 
     def __call__(self, x: Maps) -> Maps:

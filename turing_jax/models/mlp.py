@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -25,7 +26,7 @@ class Layer(nnx.Module):
         )
 
     def __call__(self, x: Maps) -> Maps:
-        kernel = self.kernel.get_value()
+        kernel = jnp.asarray(self.kernel.get_value())
         kernel = self.spectral(kernel) if self.spectral else kernel
         x = convolve(x, kernel.astype(x.dtype), 1)
         return jax.nn.relu(x + along_channels(self.bias.get_value(), x))

@@ -26,7 +26,7 @@ class SpectralBound(nnx.Module):
         self.use_running_average = False
 
     def __call__(self, kernel: Kernel) -> Kernel:
-        vector = self.vector.get_value()
+        vector = jnp.asarray(self.vector.get_value())
         if not self.use_running_average:
             fixed = lax.stop_gradient(kernel)
             image, transpose = jax.vjp(lambda v: convolve(v, fixed, self.stride), vector)

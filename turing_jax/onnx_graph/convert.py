@@ -34,10 +34,11 @@ def _emit(graph: Graph, traced: Any, inputs: Sequence[str]) -> list[str]:
     names = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def name_of(variable: Any) -> str:
+        dtype = variable.aval.dtype
         if isinstance(variable, Literal):
-            return graph.constant(variable.val, variable.aval.dtype)
+            return graph.constant(variable.val, dtype)
         if variable not in names:
-            names[variable] = graph.constant(constants[variable], variable.aval.dtype)
+            names[variable] = graph.constant(constants[variable], dtype)
         return names[variable]
 
     for equation in _needed(jaxpr):

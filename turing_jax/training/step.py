@@ -28,7 +28,8 @@ class TrainState(NamedTuple):
 
 
 def initial_state(model: Trainable, optimiser: optax.GradientTransformation) -> TrainState:
-    params, others = {}, {}
+    params: dict[str, Any] = {}
+    others: dict[str, Any] = {}
     for name, variable in variables(model).items():
         frozen = model.frozen and in_backbone(name)
         group = params if isinstance(variable, nnx.Param) and not frozen else others
