@@ -39,8 +39,10 @@ def _verdicts(outputs: Batch, scorer: Scorer) -> dict[str, Any]:
     return {"flagged": float(flagged.mean()), "reasons": reasons}
 
 
-def _stored(name: str, outputs: Batch) -> Batch:
+def _stored(name: str, outputs: Batch, scorer: Scorer) -> Batch:
     columns = scores_in(outputs) | {key: outputs[key] for key in _PER_IMAGE}
+    for source, values in zip(scorer.reasons, outputs["evidence"].T, strict=True):
+        columns[f"evidence_{source}"] = values
     return {f"{name}/{key}": values for key, values in columns.items()}
 
 
@@ -48,7 +50,7 @@ def evaluate(
     scorer: Scorer, test: Part, ood: dict[str, list[OodPart]], batch_size: int, mesh: Mesh
 ) -> tuple[dict[str, Any], Batch]:
     """Return the contents of metrics.json and of scores.npz."""
-    wanted = (SCORE, *_PER_IMAGE, "doubt", "logits", "head_predictions")
+    wanted = (SCORE, *_PER_IMAGE, "evidence", "doubt", "logits", "head_predictions")
     run = Pass(scorer, wanted, batch_size, mesh)
     inside = run(test.images, "test")
     logits, head_predictions = inside.pop("logits"), inside.pop("head_predictions")
@@ -70,10 +72,10 @@ def evaluate(
         "joined_misclassification": {},
     }
     if scorer.scaled:
-        temperature = float(scorer.temperature.get_value()[0])
+        temperature = float(scorer.temperatures.get_value()[0])
         scaled = metrics.classification(logits / temperature, test.labels)
         figures["temperature_scaled"] = {"temperature": temperature, **scaled}
-    stored = {"test/label": test.labels} | _stored("test", inside)
+    stored = {"test/label": test.labels} | _stored("test", inside, scorer)
 
     for name, parts in ood.items():
         batches, by_part = [], {}
@@ -93,5 +95,5 @@ def evaluate(
         if labels := [part.labels for part in parts if part.labels is not None]:
             both = _join([inside, outside]), np.concatenate([test.labels, *labels])
             figures["joined_misclassification"][name] = _error_detection(*both)
-        stored |= _stored(name, outside)
+        stored |= _stored(name, outside, scorer)
     return figures, stored

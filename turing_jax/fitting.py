@@ -61,14 +61,14 @@ def fit(scorer: Scorer, dataset: Dataset, config: Config, mesh: Mesh) -> None:
     """Fill in a scorer. No test or OOD image is read."""
     _fit_training_set(scorer, dataset, config, mesh)
     fitting, calibrating = _halves(dataset)
-    wanted = ("head_logits", "logits", "evidence", SCORE + "fused")
+    wanted = ("head_logits", "logits", "belief", "raw_evidence", SCORE + "fused")
     run = Pass(scorer, wanted, config.eval.batch_size, mesh)
     outputs = run(fitting.images, "hold-out")
     scorer.method.fit_holdout(outputs["head_logits"].swapaxes(0, 1))
-    scorer.standardisation.set_value(fused.fit_standardisation(outputs["evidence"]))
+    scorer.standardisation.set_value(fused.fit_standardisation(outputs["raw_evidence"]))
     if config.posthoc.temperature:
-        temperature = fit_temperature(outputs["logits"], fitting.labels)
-        scorer.temperature.set_value(np.array([temperature], np.float32))
+        fitted = [fit_temperature(outputs[name], fitting.labels) for name in ("logits", "belief")]
+        scorer.temperatures.set_value(np.array(fitted, np.float32))
 
     run.refresh()
     scores = run(calibrating.images, "calibrating").get(SCORE + "fused", np.empty(0, np.float32))

@@ -20,6 +20,7 @@ from turing_jax.models.state import Fixed, fold
 from turing_jax.posthoc import conformal, fused, scores
 from turing_jax.posthoc.density import Gaussians, least_distance
 from turing_jax.posthoc.neighbours import kth_distance, unit
+from turing_jax.posthoc.statistics import channel_statistics, pixel_statistics
 
 SCORE = "score/"
 
@@ -42,6 +43,10 @@ class Description:
 
 def _placeholder(*shape: int) -> Fixed:
     return Fixed(np.ones(shape, np.float32))
+
+
+def _statistics(pixels: Array, maps: list[Array]) -> list[Array]:
+    return [pixel_statistics(pixels), *map(channel_statistics, maps)]
 
 
 class Density(nnx.Module):
@@ -72,18 +77,19 @@ class Scorer(nnx.Module):
         taps = fused.tapped_stages(len(method.stage_names))
         self.depths = tuple(method.stage_names[tap] for tap in taps)
         maps = [jax.ShapeDtypeStruct((1, *method.stage_shapes[tap]), jnp.float32) for tap in taps]
-        sizes = [jax.eval_shape(fused.channel_statistics, like).shape[1] for like in maps]
-        self.densities = nnx.List([Density(size) for size in sizes])
+        pixels = jax.ShapeDtypeStruct((1, *description.image_shape), jnp.uint8)
+        statistics = jax.eval_shape(_statistics, pixels, maps)
+        self.densities = nnx.List([Density(each.shape[1]) for each in statistics])
         self.last_density = Density(method.feature_size)
         self.bank = _placeholder(1, method.feature_size)
         self.standardisation = _placeholder(2, len(self.reasons))
         self.calibration = _placeholder(1)
-        self.temperature = _placeholder(1)
+        self.temperatures = _placeholder(2)  # for the logits, and for `confidence`
 
     @property
     def reasons(self) -> tuple[str, ...]:
         """The sources of evidence for `fused`, from shallow to deep."""
-        return (*self.depths, "logits")
+        return ("pixels", *self.depths, "heads")
 
     @property
     def calibration_size(self) -> int:
@@ -98,17 +104,19 @@ class Scorer(nnx.Module):
         outputs = self.method(normalise(pixels, self.mean, self.std))
         with jax.default_matmul_precision("highest"):
             found = self.method.scores(outputs)
-            statistics = [fused.channel_statistics(outputs.stages[name]) for name in self.depths]
+            statistics = _statistics(pixels, [outputs.stages[name] for name in self.depths])
             distances = [fit(x) for fit, x in zip(self.densities, statistics, strict=True)]
-            evidence = jnp.stack([*(jnp.log(d + 1e-6) for d in distances), found["energy"]], axis=1)
-            objections = fused.objections(self.standardisation.get_value(), evidence)
+            raw_evidence = fused.gather(distances, self.method.head_energy(outputs))
+            evidence = fused.standardise(self.standardisation.get_value(), raw_evidence)
+            objections = fused.objections(evidence)
             found["mahalanobis"] = self.last_density(outputs.features)
             found["knn"] = kth_distance(self.bank.get_value(), outputs.features, self.neighbours)
             found["fused"] = fused.combine(objections)
-        temperature = self.temperature.get_value()[0]
+        temperatures = self.temperatures.get_value()
         if self.scaled:
-            found["msp_scaled"] = scores.msp(outputs.logits / temperature)
-        doubt = self.method.doubt(outputs, temperature)
+            found["msp_scaled"] = scores.msp(outputs.logits / temperatures[0])
+        prediction, belief = outputs.logits.argmax(-1), self.method.belief(outputs)
+        doubt = scores.doubt(belief / temperatures[1], prediction)
         head_logits = jnp.stack([head.logits for head in outputs.heads], axis=1)
         return {
             **{SCORE + name: values for name, values in found.items()},
@@ -116,11 +124,13 @@ class Scorer(nnx.Module):
             **{f"statistics/{index}": values for index, values in enumerate(statistics)},
             "features": outputs.features,
             "unit_features": unit(outputs.features),
+            "raw_evidence": raw_evidence,
             "evidence": evidence,
+            "belief": belief,
             "logits": outputs.logits,
             "head_logits": head_logits,
             "head_predictions": head_logits.argmax(-1),
-            "prediction": outputs.logits.argmax(-1),
+            "prediction": prediction,
             "doubt": doubt,
             "confidence": 1 - doubt,
             "p_value": conformal.p_values(self.calibration.get_value(), found["fused"]),

@@ -151,6 +151,10 @@ class Method(nnx.Module):
             "energy": scores.energy(outputs.logits),
         }
 
-    def doubt(self, outputs: Outputs, temperature: Array) -> Array:
-        """The probability that the prediction is wrong."""
-        return scores.msp(outputs.logits / temperature)
+    def head_energy(self, outputs: Outputs) -> Array:
+        """The heads' evidence for `fused`."""
+        return scores.energy(jnp.stack([head.logits for head in outputs.heads])).mean(0)
+
+    def belief(self, outputs: Outputs) -> Logits:
+        """The logits whose softmax, at the predicted class, is `confidence`."""
+        return outputs.logits

@@ -50,7 +50,7 @@ class Ensemble(Method):
     def scores(self, outputs: Outputs) -> dict[str, Array]:
         logits = jnp.stack([head.logits for head in outputs.heads])
         return super().scores(outputs) | {
-            "energy": scores.energy(logits).mean(0),
+            "energy": self.head_energy(outputs),
             "ensemble": scores.entropy(outputs.logits),
             "disagreement": scores.disagreement(logits),
         }

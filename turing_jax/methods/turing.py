@@ -10,10 +10,10 @@ from turing_jax.errors import TuringError
 from turing_jax.methods.base import Blueprint, Labels, Method, Outputs, cross_entropy
 from turing_jax.models.convolution import Maps
 from turing_jax.models.exits import Exit, Head, default_positions
-from turing_jax.models.gp import LinearHead, Logits
+from turing_jax.models.gp import HeadOutput, LinearHead, Logits
 from turing_jax.models.state import Fixed
 from turing_jax.posthoc.combination import fit_weights
-from turing_jax.posthoc.scores import dempster_shafer, disagreement
+from turing_jax.posthoc.scores import dempster_shafer, disagreement, mixture
 from turing_jax.posthoc.switches import prediction_switches
 
 
@@ -22,6 +22,11 @@ def _positions(config: Config, blocks: int) -> tuple[int, ...]:
     if not all(0 <= position <= blocks for position in positions):
         raise TuringError(f"exits.positions must be from 0 (the stem) to {blocks} (the last block)")
     return tuple(sorted({*positions, *([0] if config.exits.on_stem else [])}))
+
+
+def _deeper_half(heads: list[HeadOutput]) -> list[HeadOutput]:
+    """Shallow exits are too often wrong to help a plain mean."""
+    return heads[len(heads) // 2 :]
 
 
 class Turing(Method):
@@ -77,3 +82,10 @@ class Turing(Method):
         exits = {f"exit{index + 1}": each[index] for index in range(len(self.exits))}
         own = {"turing": combined, "disagreement": disagreement(logits)}
         return super().scores(outputs) | own | exits
+
+    def head_energy(self, outputs: Outputs) -> Array:
+        return super().head_energy(outputs._replace(heads=_deeper_half(outputs.heads)))
+
+    def belief(self, outputs: Outputs) -> Logits:
+        """Without the mean-field factor, which measures novelty rather than error."""
+        return mixture(jnp.stack([head.training_logits for head in _deeper_half(outputs.heads)]))

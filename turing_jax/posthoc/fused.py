@@ -1,34 +1,46 @@
-"""The fused score: evidence from several depths and from the heads. docs/fused.md has the method."""
+"""The fused score, from the pixels, several depths and the heads. docs/fused.md has the method.
+
+Evidence has one column for each density, from shallow to deep, and a last one for the heads.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-MOST_DEPTHS = 5
-MOST_CHANNELS = 128
+Evidence = Float[Array, "batch sources"]
+
+_DEPTHS = (0, 1 / 3, 2 / 3)
+# A density is silent until an image is this many standard deviations out, and then rises steeply.
+# Added as it is, its noise would drown the heads on images that merely show an unfamiliar object.
+_QUIET_UNTIL = 2.5
+_SLOPE = 3.0
 
 
 def tapped_stages(count: int) -> list[int]:
-    return np.unique(np.linspace(0, count - 1, MOST_DEPTHS).round().astype(int)).tolist()
+    """The last stage is left to the heads, which read it better than a density does."""
+    return sorted({round(depth * (count - 1)) for depth in _DEPTHS})
 
 
-def channel_statistics(x: Float[Array, "batch height width channels"]) -> Array:
-    x = x[..., :MOST_CHANNELS].astype(jnp.float32)
-    mean = x.mean((1, 2))
-    if x.shape[1] * x.shape[2] == 1:
-        return mean
-    variance = jnp.square(x - mean[:, None, None]).mean((1, 2))
-    return jnp.concatenate([mean, 0.5 * jnp.log(variance + 1e-4)], axis=-1)
+def gather(distances: list[Array], head_energy: Array) -> Evidence:
+    """The logarithm makes squared distances nearly Gaussian, so one gate suits every depth."""
+    return jnp.stack([*(jnp.log(distance + 1e-6) for distance in distances), head_energy], axis=1)
 
 
 def fit_standardisation(evidence: Float[np.ndarray, "images sources"]) -> np.ndarray:
     return np.stack([evidence.mean(0), evidence.std(0) + 1e-6]).astype(np.float32)
 
 
-def objections(standardisation: Array, evidence: Array) -> Array:
+def standardise(standardisation: Float[Array, "2 sources"], evidence: Evidence) -> Evidence:
     return (evidence - standardisation[0][None]) / standardisation[1][None]
 
 
-def combine(objections: Array) -> Array:
-    return objections[:, -1] + jax.nn.softplus(objections[:, :-1].max(-1) - 2)
+def objections(standardised: Evidence) -> Evidence:
+    """What each source would add to the score. The largest is the verdict's reason."""
+    gated = jax.nn.softplus(_SLOPE * (standardised[:, :-1] - _QUIET_UNTIL))
+    return jnp.concatenate([gated, standardised[:, -1:]], axis=1)
+
+
+def combine(objections: Evidence) -> Float[Array, " batch"]:
+    """The heads' objection and the loudest density's."""
+    return objections[:, -1] + objections[:, :-1].max(-1)

@@ -7,7 +7,8 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 Logits = Float[Array, "*batch classes"]
 Scores = Float[Array, "*batch"]
@@ -24,6 +25,13 @@ def msp(logits: Logits) -> Scores:
     """One minus the largest softmax probability."""
     _, rivals = _gaps_and_rivals(logits)
     return rivals / (1 + rivals)
+
+
+def doubt(logits: Float[Array, "batch classes"], chosen: Int[Array, " batch"]) -> Scores:
+    """The softmax probability of every class but the chosen one."""
+    others = np.arange(logits.shape[-1], dtype=np.int32)[None] != chosen[:, None]
+    odds = jnp.exp(logits - logits.max(-1, keepdims=True))
+    return jnp.where(others, odds, 0.0).sum(-1) / odds.sum(-1)
 
 
 def entropy(logits: Logits) -> Scores:
