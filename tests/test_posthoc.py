@@ -1,4 +1,4 @@
-"""Densities, neighbours, temperature, p-values and the fused score, against NumPy and scikit-learn."""
+"""Densities, neighbours, temperature, p-values and fusion, against NumPy and scikit-learn."""
 
 import jax.numpy as jnp
 import numpy as np
