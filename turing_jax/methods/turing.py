@@ -78,7 +78,8 @@ class Turing(Method):
     def scores(self, outputs: Outputs) -> dict[str, Array]:
         logits = jnp.stack([head.logits for head in outputs.heads])
         each = dempster_shafer(logits)
-        combined = (each[: self.combined] * self.combination.get_value()[:, None]).sum(0)
+        weights = self.combination.get_value()
+        combined = (each[: len(weights)] * weights[:, None]).sum(0)
         exits = {f"exit{index + 1}": each[index] for index in range(len(self.exits))}
         own = {"turing": combined, "disagreement": disagreement(logits)}
         return super().scores(outputs) | own | exits

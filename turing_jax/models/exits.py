@@ -25,6 +25,22 @@ def _window(side: int) -> int:
     return max(1, side // 4)
 
 
+@jax.custom_jvp
+def _largest(tiles: jax.Array) -> jax.Array:
+    return tiles.max((2, 4))
+
+
+@_largest.defjvp
+def _largest_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+    """JAX's own rule divides by the number of exact matches. XLA may compute the map twice, with
+    different rounding, and then there is none and the gradient is NaN."""
+    (tiles,), (change,) = primals, tangents
+    largest = _largest(tiles)
+    bar = largest - 1e-6 * (abs(largest) + 1)
+    winners = (tiles >= bar[:, :, None, :, None]).astype(tiles.dtype)
+    return largest, (winners * change).sum((2, 4)) / jnp.maximum(winners.sum((2, 4)), 1)
+
+
 def mixed_pool(x: Maps, share_of_max: jax.Array) -> Maps:
     """Mix max- and average-pooling, with window and stride a quarter of the side."""
     batch, height, width, channels = x.shape
@@ -36,7 +52,7 @@ def mixed_pool(x: Maps, share_of_max: jax.Array) -> Maps:
     tiles = x[:, : rows * tall, : columns * wide].reshape(
         batch, rows, tall, columns, wide, channels
     )
-    largest = tiles.max((2, 4)).astype(jnp.float32)
+    largest = _largest(tiles).astype(jnp.float32)
     return share_of_max * largest + (1 - share_of_max) * tiles.mean((2, 4), dtype=jnp.float32)
 
 

@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 from onnx import helper
 
 from turing_jax.errors import TuringError
-from turing_jax.onnx_graph.graph import Graph
+from turing_jax.onnx_graph.graph import TRACED_BATCH, Graph
 from turing_jax.onnx_graph.rules import RULES
 
 INPUT = "pixels"
@@ -65,7 +65,7 @@ def convert(
     output_names: Sequence[str],
 ) -> onnx.ModelProto:
     """`function` takes uint8 images of any number, and returns one array for each name."""
-    shape = (*jax.export.symbolic_shape("batch"), *image_shape)
+    shape = (TRACED_BATCH, *image_shape)
     traced = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, np.uint8))
     graph, outputs = Graph(INPUT), []
     results = _emit(graph, traced, [INPUT])

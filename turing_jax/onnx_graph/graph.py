@@ -6,6 +6,14 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
+# Tracing uses this batch size, and any multiple of it stands for a size that follows the batch.
+# It is a prime that no layer's size has. A symbolic size would turn every slice into a gather.
+TRACED_BATCH = 100_003
+
+
+def follows_batch(size: int) -> bool:
+    return size > 0 and size % TRACED_BATCH == 0
+
 
 class Graph:
     def __init__(self, batched_input: str) -> None:
@@ -27,15 +35,14 @@ class Graph:
     def integers(self, values: Sequence[int]) -> str:
         return self.constant(list(values), np.int64)
 
-    def shape(self, dimensions: Sequence[Any]) -> str:
-        """Return a shape in which a symbolic dimension is the batch size."""
-        if all(isinstance(size, int) for size in dimensions):
-            return self.integers(dimensions)
-        sizes = [self.integers([n]) if isinstance(n, int) else self.batch for n in dimensions]
-        return self.op("Concat", *sizes, axis=0)
+    def shape(self, dimensions: Sequence[int]) -> str:
+        """Return these dimensions at the real batch size."""
+        fixed = self.integers([0 if follows_batch(size) else size for size in dimensions])
+        each = [size // TRACED_BATCH if follows_batch(size) else 0 for size in dimensions]
+        return self.op("Add", fixed, self.op("Mul", self.integers(each), self.batch))
 
-    def reshape(self, x: str, dimensions: Sequence[Any]) -> str:
-        sizes = [size if isinstance(size, int) else -1 for size in dimensions]
+    def reshape(self, x: str, dimensions: Sequence[int]) -> str:
+        sizes = [-1 if follows_batch(size) else size for size in dimensions]
         return self.op("Reshape", x, self.integers(sizes))
 
     def cast(self, x: str, dtype: Any) -> str:

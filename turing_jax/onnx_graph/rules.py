@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from turing_jax.errors import TuringError
-from turing_jax.onnx_graph.graph import Graph
+from turing_jax.onnx_graph.graph import Graph, follows_batch
 
 Equation = Any  # of a jaxpr
 Rule = Callable[..., str]  # (graph, equation, *input names) -> output name
@@ -37,7 +37,7 @@ def _broadcast(graph: Graph, eq: Equation, x: str) -> str:
 
 def _slice(graph: Graph, eq: Equation, x: str) -> str:
     starts = eq.params["start_indices"]
-    ends = [end if isinstance(end, int) else _END for end in eq.params["limit_indices"]]
+    ends = [_END if follows_batch(end) else end for end in eq.params["limit_indices"]]
     steps = eq.params["strides"] or [1] * len(starts)
     return graph.op("Slice", x, *map(graph.integers, (starts, ends, range(len(starts)), steps)))
 

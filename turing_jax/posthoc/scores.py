@@ -14,11 +14,16 @@ Logits = Float[Array, "*batch classes"]
 Scores = Float[Array, "*batch"]
 
 
+def _sum_of_others(values: Logits, chosen: Int[Array, "*batch"]) -> Scores:
+    classes = np.arange(values.shape[-1], dtype=np.int32).reshape(*[1] * chosen.ndim, -1)
+    return jnp.where(classes == chosen[..., None], 0.0, values).sum(-1)
+
+
 def _gaps_and_rivals(logits: Logits) -> tuple[Logits, Scores]:
     """Return each logit less the largest, and the summed odds of the others against the largest."""
     gaps = logits - logits.max(-1, keepdims=True)
-    ties = jnp.where(gaps == 0, 1.0, 0.0).sum(-1) - 1
-    return gaps, jnp.where(gaps == 0, 0.0, jnp.exp(gaps)).sum(-1) + ties
+    # Not `gaps == 0`: XLA may compute the logits twice, with different rounding.
+    return gaps, _sum_of_others(jnp.exp(gaps), logits.argmax(-1))
 
 
 def msp(logits: Logits) -> Scores:
@@ -29,9 +34,8 @@ def msp(logits: Logits) -> Scores:
 
 def doubt(logits: Float[Array, "batch classes"], chosen: Int[Array, " batch"]) -> Scores:
     """The softmax probability of every class but the chosen one."""
-    others = np.arange(logits.shape[-1], dtype=np.int32)[None] != chosen[:, None]
     odds = jnp.exp(logits - logits.max(-1, keepdims=True))
-    return jnp.where(others, odds, 0.0).sum(-1) / odds.sum(-1)
+    return _sum_of_others(odds, chosen) / odds.sum(-1)
 
 
 def entropy(logits: Logits) -> Scores:

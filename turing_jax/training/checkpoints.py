@@ -1,6 +1,7 @@
 """Training state on disk. The only module that knows Orbax."""
 
 import shutil
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,7 @@ from turing_jax.errors import TuringError
 from turing_jax.storage import flush
 
 _KEPT = 2
+_OVERHEAD_PER_ARRAY = 4096
 
 
 def _checkpointer() -> Any:
@@ -31,6 +33,12 @@ def _off_thread(work: Callable[[], Any]) -> Any:
     """Orbax starts an asyncio loop, and a notebook's thread is already running one."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
+
+
+def _check_room(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    """On a full disk this raises one error, where Orbax's threads would print dozens."""
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        probe.write(bytes(sum(array.nbytes + _OVERHEAD_PER_ARRAY for array in arrays.values())))
 
 
 class Checkpoints:
@@ -57,6 +65,7 @@ class Checkpoints:
         scratch = self.folder / "incomplete"
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
+        _check_room(scratch, arrays)
         _off_thread(lambda: _checkpointer().save(scratch / "new", arrays))
         flush(scratch)
         (scratch / "new").rename(self.folder / str(step))
