@@ -37,6 +37,16 @@ def assert_close(ours, reference):
 )
 def test_fast_path_matches_jax_to_second_order(shape, size, stride, monkeypatch):
     monkeypatch.setattr(convolution, "_CHUNK_PIXELS", 128)
+    assert_same_derivatives(shape, size, stride)
+
+
+def test_winograd_matches_jax_to_second_order(monkeypatch):
+    monkeypatch.setattr(convolution, "_CHUNK_PIXELS", 100)
+    monkeypatch.setattr(convolution, "_winograd_wins", lambda *_, **__: True)
+    assert_same_derivatives((4, 8, 6, 5), 3, 1)
+
+
+def assert_same_derivatives(shape, size, stride):
     x, kernel = normal(*shape), 0.1 * normal(size, size, shape[-1], 4)
 
     def derivatives(function):

@@ -5,7 +5,9 @@ matrix-product rate. A convolution and its two gradients are each bilinear, and 
 any one are the other two. So three `custom_vjp`s keep derivatives of every order on the fast path.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from turing_jax.devices import on_cpu
+from turing_jax.models import winograd
 
 Maps = Float[Array, "batch height width channels"]
 Kernel = Float[Array, "size size inputs outputs"]
@@ -35,7 +38,7 @@ def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
     if kernel.shape[0] == 1:
         x = _subsample(x, stride)
         return (x.reshape(-1, x.shape[-1]) @ kernel[0, 0]).reshape(*x.shape[:3], kernel.shape[-1])
-    return _forward(x, kernel, stride)
+    return _undifferentiated(x, kernel, stride)
 
 
 def _subsample(x: Maps, stride: int) -> Maps:
@@ -47,8 +50,24 @@ def _subsample(x: Maps, stride: int) -> Maps:
     return tiles[:, :, 0, :, 0]
 
 
+def _winograd_wins(x: Maps, size: int, stride: int, fewest_channels: int) -> bool:
+    """With few channels or few pixels, its transforms cost more than its products save."""
+    batch, height, width, channels = x.shape
+    pixels = batch * height * width
+    fits = (size, stride, height % 2, width % 2) == (3, 1, 0, 0)
+    return fits and channels >= fewest_channels and pixels >= 512 and pixels * channels >= 2**17
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _undifferentiated(x: Maps, kernel: Kernel, stride: int) -> Maps:
+    """Winograd takes a second a layer to compile, which only training repays."""
+    return plain_convolve(x, kernel, stride)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _forward(x: Maps, kernel: Kernel, stride: int) -> Maps:
+    if _winograd_wins(x, len(kernel), stride, fewest_channels=64):
+        return winograd.convolve(x, kernel)
     return plain_convolve(x, kernel, stride)
 
 
@@ -57,7 +76,7 @@ def _input_gradient(dy: Maps, kernel: Kernel, stride: int, shape: tuple[int, ...
     swapped = kernel.swapaxes(2, 3)
     if stride == 1:
         # Without the barrier XLA folds the reversal into the convolution and takes a slow path.
-        return plain_convolve(dy, lax.optimization_barrier(swapped[::-1, ::-1]), 1)
+        return _forward(dy, lax.optimization_barrier(swapped[::-1, ::-1]), 1)
     if (stride, kernel.shape[0], shape[1] % 2, shape[2] % 2) != (2, 3, 0, 0):
         like = jax.ShapeDtypeStruct(shape, dy.dtype)
         return jax.linear_transpose(lambda x: plain_convolve(x, kernel, stride), like)(dy)[0]
@@ -78,10 +97,13 @@ def _weight_gradient(x: Maps, dy: Maps, stride: int, size: int) -> Kernel:
     batch, height, width, _ = dy.shape
     most = max(1, _CHUNK_PIXELS // (height * width))
     chunk = max(n for n in range(1, most + 1) if batch % n == 0)
-    product = _crossed_product if stride == 1 and x.shape[-1] > 4 else _patch_product
 
     def add(total: Kernel, pair: tuple[Maps, Maps]) -> tuple[Kernel, None]:
-        return total + product(*pair, stride, size), None
+        if _winograd_wins(x, size, stride, fewest_channels=128):
+            return total + winograd.weight_gradient(*pair), None
+        if stride == 1 and x.shape[-1] > 4:
+            return total + _crossed_product(*pair, size), None
+        return total + _patch_product(*pair, stride, size), None
 
     zeros = jnp.zeros((size, size, x.shape[-1], dy.shape[-1]), x.dtype)
     chunks = x.reshape(-1, chunk, *x.shape[1:]), dy.reshape(-1, chunk, *dy.shape[1:])
@@ -103,7 +125,7 @@ def _patch_product(x: Maps, dy: Maps, stride: int, size: int) -> Kernel:
     return _sum_over_pixels(patches, [dy]).reshape(size, size, channels, -1)
 
 
-def _crossed_product(x: Maps, dy: Maps, stride: int, size: int) -> Kernel:
+def _crossed_product(x: Maps, dy: Maps, size: int) -> Kernel:
     """Shift `x` sideways and `dy` upwards: six copies in place of nine, and a squarer product."""
     _, height, width, channels = x.shape
     margin = (size // 2,) * 2
@@ -134,10 +156,11 @@ def _weight_gradient_vjp(
     return _input_gradient(dy, kernel, stride, x.shape), _forward(x, kernel, stride)
 
 
-def _define(function: jax.custom_vjp, backward: object) -> None:
-    function.defvjp(lambda a, b, *static: (function(a, b, *static), (a, b)), backward)  # type: ignore[arg-type]
+def _saving_inputs(function: jax.custom_vjp) -> Callable[..., Any]:
+    return lambda a, b, *static: (function(a, b, *static), (a, b))
 
 
-_define(_forward, _forward_vjp)
-_define(_input_gradient, _input_gradient_vjp)
-_define(_weight_gradient, _weight_gradient_vjp)
+_undifferentiated.defvjp(_saving_inputs(_forward), _forward_vjp)
+_forward.defvjp(_saving_inputs(_forward), _forward_vjp)
+_input_gradient.defvjp(_saving_inputs(_input_gradient), _input_gradient_vjp)
+_weight_gradient.defvjp(_saving_inputs(_weight_gradient), _weight_gradient_vjp)

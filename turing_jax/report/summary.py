@@ -4,7 +4,7 @@ from typing import Any
 
 from turing_jax.report.tables import Table, as_text
 
-_ORDER = ("fused", "turing", "sngp", "duq", "ensemble", "disagreement", "confidence", "msp")
+_ORDER = ("fused", "turing", "sngp", "duq", "ensemble", "confidence", "energy", "msp")
 
 
 def in_order(names: Any) -> list[str]:
