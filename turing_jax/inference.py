@@ -16,6 +16,15 @@ from turing_jax.scorer import Scorer
 Batch = dict[str, np.ndarray]
 
 
+def _quick_compilation() -> dict[str, int]:
+    """Unoptimised code, for a few images: compiling well takes longer than they do."""
+    if not on_cpu():
+        return {}
+    # The older emitters compile three times as fast, and later versions have dropped them.
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 0, **older}
+
+
 class Pass:
     """Computes the scorer's outputs whose names start with one of `wanted`.
 
@@ -24,7 +33,12 @@ class Pass:
     """
 
     def __init__(
-        self, scorer: Scorer, wanted: tuple[str, ...], batch_size: int, mesh: Mesh
+        self,
+        scorer: Scorer,
+        wanted: tuple[str, ...],
+        batch_size: int,
+        mesh: Mesh,
+        quick: bool = False,
     ) -> None:
         def forward(arrays: dict[str, jax.Array], pixels: jax.Array) -> dict[str, jax.Array]:
             outputs = with_arrays(scorer, arrays)(pixels)
@@ -32,7 +46,11 @@ class Pass:
 
         self.scorer, self.mesh = scorer, mesh
         self.batch_size = -(-batch_size // mesh.size) * mesh.size
-        self.forward = jax.jit(forward, out_shardings=NamedSharding(mesh, P(BATCH_AXIS)))
+        self.forward = jax.jit(
+            forward,
+            out_shardings=NamedSharding(mesh, P(BATCH_AXIS)),
+            compiler_options=_quick_compilation() if quick else None,
+        )
         self.refresh()
 
     def refresh(self) -> None:

@@ -14,6 +14,8 @@ from turing_jax.process import Parser, run_command, tune
 from turing_jax.report.verdicts import COLUMNS, WRITERS
 from turing_jax.storage import replacing
 
+_FEW = 8
+
 
 def main() -> None:
     parser = Parser("turing_jax.predict", __doc__)
@@ -39,7 +41,9 @@ def main() -> None:
     from turing_jax.predictor import list_inputs, load
 
     total = sum(1 for _ in list_inputs(flags.inputs))
-    predictor = load(flags.model, batch_size=min(flags.batch_size, max(1, total)))
+    predictor = load(
+        flags.model, batch_size=min(flags.batch_size, max(1, total)), quick_start=total <= _FEW
+    )
     predictor.check_rate(flags.false_alarm_rate)
     columns = (*COLUMNS, "reason") if flags.explain or kind == "table" else COLUMNS
     failures, first_failure = 0, ""
@@ -50,7 +54,9 @@ def main() -> None:
             file = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
         file.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         write = WRITERS[kind](file, columns)
-        bar = stack.enter_context(tqdm(total=total, unit=" images", delay=2, mininterval=1))
+        bar = stack.enter_context(
+            tqdm(total=total, unit=" images", delay=2, mininterval=1, disable=total <= _FEW)
+        )
         for chunk in predictor.stream(list_inputs(flags.inputs), flags.false_alarm_rate):
             write({name: getattr(chunk, name) for name in columns})
             errors = chunk.error[chunk.error != ""]

@@ -80,10 +80,12 @@ def list_inputs(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Input]:
 
 
 class Predictor:
-    def __init__(self, model: SavedModel, batch_size: int = DEFAULT_BATCH_SIZE) -> None:
+    def __init__(
+        self, model: SavedModel, batch_size: int = DEFAULT_BATCH_SIZE, quick_start: bool = False
+    ) -> None:
         if batch_size < 1:
             raise TuringError(f"the batch size must be at least 1, not {batch_size}")
-        self.model, self.batch_size = model, batch_size
+        self.model, self.batch_size, self.quick_start = model, batch_size, quick_start
         self.class_names: list[ClassName] = model.description.class_names
         self.image_shape = model.description.image_shape
 
@@ -93,7 +95,7 @@ class Predictor:
 
     def _pass(self, wanted: tuple[str, ...]) -> Pass:
         mesh = make_mesh(jax.local_devices()[: self.batch_size])
-        return Pass(self.scorer, wanted, self.batch_size, mesh)
+        return Pass(self.scorer, wanted, self.batch_size, mesh, self.quick_start)
 
     @cached_property
     def _verdicts(self) -> Pass:
@@ -204,6 +206,10 @@ def load(
     *,
     batch_size: int = DEFAULT_BATCH_SIZE,
     backbone: nnx.Module | None = None,
+    quick_start: bool = False,
 ) -> Predictor:
-    """Open a run's folder or a `model/` folder. A model on your own backbone needs it again."""
-    return Predictor(load_model(Path(path).expanduser(), backbone), batch_size)
+    """Open a run's folder or a `model/` folder. A model on your own backbone needs it again.
+
+    `quick_start` answers the first image sooner on a CPU, and later ones more slowly.
+    """
+    return Predictor(load_model(Path(path).expanduser(), backbone), batch_size, quick_start)

@@ -5,6 +5,7 @@ Only commands call this. Importing the library changes nothing in the process.
 
 import argparse
 import ctypes
+import gc
 import os
 import platform
 import signal
@@ -82,4 +83,6 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
     except KeyboardInterrupt as stop:
         _say("interrupted", str(stop) or "stopped")
         status = 128 + getattr(stop, "signal_number", signal.SIGINT)
+    # The collections at exit would take half a second, to free what is about to go anyway.
+    gc.freeze()
     sys.exit(status)
