@@ -1,3 +1,4 @@
+import json
 import os
 import shlex
 import subprocess
@@ -8,6 +9,7 @@ import nbclient
 import nbformat
 import pytest
 
+from launch import ablation
 from launch.experiments import EXPERIMENTS
 from tests.helpers import ROOT, command
 from turing_jax.config import load_config, override, validate
@@ -92,3 +94,10 @@ def test_notebooks_execute(name, shown, tmp_path, monkeypatch):
     ).execute()
     last = [cell for cell in notebook.cells if cell.cell_type == "code"][-1]
     assert shown in str(last.outputs)
+
+
+def test_the_ablation_ends_in_the_reported_score(tiny_run):
+    reported = json.loads((tiny_run / "metrics.json").read_text())["ood"]["digits_unseen"]
+    found = dict(zip(ablation.VARIANTS, ablation.aurocs(tiny_run)["digits_unseen"], strict=True))
+    assert found["all (fused)"] == pytest.approx(reported["fused"]["auroc"], abs=1e-3)
+    assert len(set(found.values())) > 4

@@ -1,6 +1,6 @@
 """What the commands share: process-wide tuning, and errors as one line.
 
-Only commands call this. Importing the library changes nothing in the process.
+Only commands tune. Importing the library changes nothing in the process.
 """
 
 import argparse
@@ -34,6 +34,10 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see --help)\n")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def keep_freed_memory() -> None:
     """XLA allocates a step's buffers anew each time, and glibc would page them in again."""
     if platform.libc_ver()[0] == "glibc":
@@ -54,8 +58,7 @@ def tune(*, device_per_core: bool) -> None:
     chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.getenv("XLA_FLAGS", "")
     if device_per_core and not chosen:
         # XLA spreads one small operation over cores poorly; a share of the batch each does better.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_CPU_DEVICES))
+        jax.config.update("jax_num_cpu_devices", min(usable_cores(), _MOST_CPU_DEVICES))
 
 
 def _say(kind: str, message: object) -> None:

@@ -13,8 +13,9 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from turing_jax.data.augment import DRAWS_PER_IMAGE, Augmentation
-from turing_jax.devices import BATCH_AXIS
+from turing_jax.devices import BATCH_AXIS, on_cpu
 from turing_jax.models.state import get_arrays, in_backbone, variables, with_arrays
+from turing_jax.process import usable_cores
 
 # Any module with `frozen`, `heads`, `start_training`, `loss` and `after_step`.
 Trainable = Any
@@ -98,7 +99,17 @@ def make_step(
         state, row = step(state, (images[0], labels[0]))
         return state, row[None]
 
-    return jax.jit(run, donate_argnums=0)
+    return jax.jit(run, donate_argnums=0, compiler_options=_compiler_options(mesh))
+
+
+def _compiler_options(mesh: Mesh) -> dict[str, bool]:
+    """With a device on every core, spreading its work over threads only adds switches."""
+    if not on_cpu() or mesh.size < usable_cores():
+        return {}
+    return {
+        "xla_cpu_multi_thread_eigen": False,
+        "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    }
 
 
 def _reseed_dropout(network: nnx.Module, key: Array) -> None:
