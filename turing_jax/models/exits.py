@@ -31,7 +31,9 @@ def _largest(tiles: jax.Array) -> jax.Array:
 
 
 @_largest.defjvp
-def _largest_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+def _largest_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     """JAX's own rule divides by the number of exact matches. XLA may compute the map twice, with
     different rounding, and then there is none and the gradient is NaN."""
     (tiles,), (change,) = primals, tangents
