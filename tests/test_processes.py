@@ -14,7 +14,8 @@ from tests.helpers import arrays_in, command, error_line, finish, main_arguments
 from turing_jax.training.checkpoints import Checkpoints
 
 
-def test_sigkill_loses_nothing(tmp_path):
+def test_sigkill_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setitem(kills.SETTINGS, "train.epochs", 3)
     assert kills.check(["saving a checkpoint", "fitting"], tmp_path).total() == 2
 
 
