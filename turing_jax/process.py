@@ -86,6 +86,6 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
     except KeyboardInterrupt as stop:
         _say("interrupted", str(stop) or "stopped")
         status = 128 + getattr(stop, "signal_number", signal.SIGINT)
-    # The collections at exit would take half a second, to free what is about to go anyway.
+    # The collections at exit would only free what is about to go anyway.
     gc.freeze()
     sys.exit(status)
