@@ -10,7 +10,7 @@ from flax import nnx
 from turing_jax.models.convolution import Maps
 from turing_jax.models.gp import GaussianProcess, HeadOutput, LinearHead
 from turing_jax.models.layers import BatchNorm, Linear
-from turing_jax.models.state import Fixed, Module
+from turing_jax.models.state import Fixed, Preparable, prepared
 
 Head = GaussianProcess | LinearHead
 
@@ -69,7 +69,7 @@ class _Merged(nnx.Module):
         return jnp.einsum("bi,oi->bo", x, self.rows.get_value()) + self.bias.get_value()[None]
 
 
-class Exit(nnx.Module):
+class Exit(Preparable):
     """Pooling, a linear layer, batch norm and a head, all in float32."""
 
     def __init__(
@@ -115,10 +115,8 @@ class Exit(nnx.Module):
         self.linear, self.norm = _Merged(rows, bias), None
         head.projection = Fixed(np.eye(projected, dtype=np.float32))
 
+    def prepare(self) -> None:
+        self.merge()
 
-def with_merged_exits(module: Module) -> Module:
-    """Return a copy that predicts the same and reads fewer weights. It cannot be trained."""
-    copy = nnx.clone(module)
-    for branch in [node for _, node in nnx.iter_graph(copy) if isinstance(node, Exit)]:
-        branch.merge()
-    return copy
+
+with_merged_exits = prepared  # its released name

@@ -38,6 +38,28 @@ class Arrays(nnx.Module):
         return getattr(self, name).get_value()
 
 
+class Preparable(nnx.Module):
+    """A module that predicts faster once its arrays are laid out otherwise than they are stored."""
+
+    def prepare(self) -> None:
+        raise NotImplementedError
+
+    def compiler_options(self) -> dict[str, Any]:
+        return {}
+
+
+def preparables(module: nnx.Module) -> list[Preparable]:
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, Preparable)]
+
+
+def prepared(module: Module) -> Module:
+    """Return a copy that predicts the same, sooner. It can be neither trained nor saved."""
+    copy = nnx.clone(module)
+    for node in preparables(copy):
+        node.prepare()
+    return copy
+
+
 def _is_batch_norm(_: object, node: object) -> bool:
     """Other norms take an `axis_name` too, and would mix statistics across images with it."""
     return hasattr(node, "use_running_average")

@@ -14,6 +14,8 @@ from jaxtyping import Array, Float
 
 from turing_jax.models.convolution import Maps
 from turing_jax.models.layers import Linear, along_channels
+from turing_jax.models.state import Fixed, Preparable
+from turing_jax.runtime.devices import for_large_products, on_cpu
 
 Tokens = Float[Array, "batch tokens width"]  # the class token, then the patches row by row
 
@@ -49,40 +51,77 @@ def _linear(x: Array, kernel: Array, bias: Array) -> Array:
     return x @ kernel.astype(x.dtype) + along_channels(bias, x)
 
 
-def _attend(joined: Tokens) -> Tokens:
-    batch, tokens, width = *joined.shape[:2], joined.shape[2] // 3
-    heads = max(1, width // HEAD_WIDTH)
-    split = joined.reshape(batch, tokens, 3 * heads, -1).transpose(0, 2, 1, 3)
-    query, key, value = (split[:, i * heads : (i + 1) * heads] for i in range(3))
-    logits = jnp.einsum("bhqd,bhkd->bhqk", query / math.sqrt(width // heads), key)
+def _attend(query: Array, key: Array, value: Array) -> Array:
+    """Each is (..., tokens, dims)."""
+    logits = jnp.einsum("...qd,...kd->...qk", query / math.sqrt(query.shape[-1]), key)
     odds = jnp.exp(logits - lax.stop_gradient(logits.max(-1, keepdims=True)))
     # Dividing the result is less work than dividing the weights.
     total = odds.sum(-1, keepdims=True, dtype=jnp.float32).astype(odds.dtype)
-    mixed = jnp.einsum("bhqk,bhkd->bhqd", odds, value) / total
-    return mixed.transpose(0, 2, 1, 3).reshape(batch, tokens, width)
+    return jnp.einsum("...qk,...kd->...qd", odds, value) / total
 
 
 # Jitted, so that all blocks share one trace.
 @partial(jax.jit, static_argnums=2)
-def _block(layers: Mapping[str, tuple[Array, Array]], x: Tokens, epsilon: float) -> Tokens:
-    joined = _linear(_normalised(x, *layers["before"], epsilon), *layers["attend"])
-    x = x + _linear(_attend(joined), *layers["mix"])
-    hidden = _linear(_normalised(x, *layers["after"], epsilon), *layers["widen"])
-    hidden = 0.5 * hidden * (1 + lax.erf(hidden / math.sqrt(2)))
-    return x + _linear(hidden, *layers["narrow"])
+def _block(layers: Mapping[str, Any], tokens: Tokens, epsilon: float) -> Tokens:
+    batch, count, width = tokens.shape
+    x, heads = tokens.reshape(-1, width), max(1, width // HEAD_WIDTH)
+    normalised = _normalised(x, *layers["before"], epsilon)
+    parts = [_linear(normalised, *piece) for piece in layers["attend"]]
+    whole = len(parts) == 1
+    if whole:
+        parts = [parts[0][:, start : start + width] for start in (0, width, 2 * width)]
+    by_head = [part.reshape(batch, count, heads, -1).transpose(2, 0, 1, 3) for part in parts]
+    # One head's weights stay in a core's cache.
+    mixed = _attend(*by_head) if whole else lax.map(lambda head: _attend(*head), by_head)
+    x = x + _linear(mixed.transpose(1, 2, 0, 3).reshape(x.shape), *layers["mix"])
+    normalised = _normalised(x, *layers["after"], epsilon)
+    for widen, narrow in zip(layers["widen"], layers["narrow"], strict=True):
+        hidden = _linear(normalised, *widen)
+        x = x + _linear(0.5 * hidden * (1 + lax.erf(hidden / math.sqrt(2))), *narrow)
+    return x.reshape(tokens.shape)
 
 
-class Block(nnx.Module):
-    """Queries, keys and values come from one product. Layer scales are part of the kernels."""
+class _Squares(nnx.Module):
+    """A linear layer cut into square ones. Their results are to be joined, or else added."""
+
+    def __init__(self, layer: Linear) -> None:
+        kernel, bias = map(np.asarray, _arrays(layer))
+        count = max(kernel.shape) // min(kernel.shape)
+        if len(kernel) < len(bias):
+            kernels, biases = np.hsplit(kernel, count), np.split(bias, count)
+        else:
+            kernels, biases = np.vsplit(kernel, count), [bias / count] * count
+        self.kernels, self.biases = (nnx.List(map(Fixed, each)) for each in (kernels, biases))
+
+
+def _pieces(layer: Linear | _Squares) -> list[tuple[Any, Any]]:
+    if isinstance(layer, Linear):
+        return [_arrays(layer)]
+    pairs = zip(layer.kernels, layer.biases, strict=True)
+    return [(kernel.get_value(), bias.get_value()) for kernel, bias in pairs]
+
+
+class Block(Preparable):
+    """Queries, keys and values come from one kernel. Layer scales are part of the kernels."""
+
+    _OBLONG = ("attend", "widen", "narrow")
 
     def __init__(self, width: int, rng: np.random.Generator) -> None:
         self.before, self.after = LayerNorm(width), LayerNorm(width)
         self.attend, self.mix = Linear(width, 3 * width, rng), Linear(width, width, rng)
         self.widen, self.narrow = Linear(width, 4 * width, rng), Linear(4 * width, width, rng)
 
-    def arrays(self) -> dict[str, tuple[Any, Any]]:
-        names = ("before", "attend", "mix", "after", "widen", "narrow")
-        return {name: _arrays(getattr(self, name)) for name in names}
+    def arrays(self) -> dict[str, Any]:
+        whole = {name: _arrays(getattr(self, name)) for name in ("before", "mix", "after")}
+        return whole | {name: _pieces(getattr(self, name)) for name in self._OBLONG}
+
+    def prepare(self) -> None:
+        """A CPU is faster at square products, whose results stay in its cache."""
+        for name in self._OBLONG if on_cpu() else ():
+            setattr(self, name, _Squares(getattr(self, name)))
+
+    def compiler_options(self) -> dict[str, Any]:
+        return for_large_products()
 
 
 class ViT(nnx.Module):

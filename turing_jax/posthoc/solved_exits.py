@@ -48,23 +48,49 @@ def _log_length(embedding: Any) -> Any:
     return embedding.__array_namespace__().log((embedding * embedding).sum((1, 2)) + 1e-30) / 2
 
 
+class _Products(NamedTuple):
+    """Of some rows and the stored points. Those of joined exits are sums of these."""
+
+    rows: Any  # squared lengths, (rows, 1)
+    points: Any  # squared lengths, (1, points)
+    between: Any
+
+    @classmethod
+    def of(cls, x: Any, points: Any) -> "_Products":
+        return cls((x * x).sum(-1)[:, None], (points * points).sum(-1)[None], x @ points.T)
+
+    def of_directions(self) -> "_Products":
+        rows, points = (1 / (squares + 1e-20) for squares in self[:2])
+        return _Products(
+            self.rows * rows, self.points * points, self.between * rows**0.5 * points**0.5
+        )
+
+    def squared_distances(self) -> Any:
+        return self.rows + self.points - 2 * self.between
+
+
 def _squared_distances(x: Any, points: Any) -> Any:
-    return (x * x).sum(-1)[:, None] + (points * points).sum(-1)[None] - 2 * x @ points.T
+    return _Products.of(x, points).squared_distances()
 
 
-def _relative_kernel(x: Array, points: Array) -> tuple[Array, Array]:
+def _relative_kernel(products: _Products) -> tuple[Array, Array]:
     """The least squared distance, and the kernel over its largest value, which cannot underflow."""
-    distances = _squared_distances(x, points)
+    distances = products.squared_distances()
     least = distances.min(-1)
     return least, jnp.exp((least[:, None] - distances) / 2)
 
 
-def _joined(exits: list[Any], shares: Any) -> Any:
+def _joined_products(exits: list[_Products], shares: Any) -> _Products:
+    if len(exits) == 1:
+        return exits[0]
+    return _Products(*(shares[0] * a + shares[1] * b for a, b in zip(*exits[-2:], strict=True)))
+
+
+def _joined(exits: list[np.ndarray], shares: np.ndarray) -> np.ndarray:
     """The last two exits side by side, with these shares of the squared distance."""
     if len(exits) == 1:
         return exits[0]
-    parts = [x * shares[index] ** 0.5 for index, x in enumerate(exits[-2:])]
-    return exits[-1].__array_namespace__().concatenate(parts, axis=1)
+    return np.hstack([x * share**0.5 for share, x in zip(shares, exits[-2:], strict=True)])
 
 
 def _left_out_neighbours(
@@ -142,7 +168,9 @@ class SolvedExits(nnx.Module):
             joined = solve(_joined(scaled, _TOGETHER[0]))
             best, shares = (joined, _TOGETHER) if loss(joined) < loss(best) else (best, shares)
         remoteness = np.empty((count, len(scaled)), np.float32)
-        for depth, x in enumerate([*scaled[:-1], self._for_variance(_joined(scaled, shares[1]))]):
+        last = _joined(scaled, shares[1])
+        last = unit(last) if self._goes_by_direction(last.shape[1]) else last
+        for depth, x in enumerate([*scaled[:-1], last]):
             solution = solve(x, predicting=False)
             self.depths[depth].put(points=scaled[depth][stored], root=solution.root)
             variance = solution.left_out_variance.clip(_LEAST_VARIANCE, 1 - 1e-15)
@@ -159,10 +187,10 @@ class SolvedExits(nnx.Module):
         self.head.put(tokens=tokens[stored], spacing=spacing)
         return LeftOut(self._findings(mean, remoteness, isolation, length), remoteness, fair)
 
-    def _for_variance(self, x: Any) -> Any:
+    def _goes_by_direction(self, dims: int) -> bool:
         """Between classes lies the centre, where a bland stray would seem near to all of them. So
         the last exit's variance goes by the direction from there."""
-        return directions(x) if self.classes > 1 else x
+        return self.classes > 1 and dims >= _FEWEST_DIMS_FOR_UNIT
 
     def _findings(self, mean: Any, remoteness: Any, isolation: Any, length: Any) -> Findings:
         xp, mix = mean.__array_namespace__(), self.head["mix"]
@@ -178,18 +206,16 @@ class SolvedExits(nnx.Module):
         tight and diverse training sets, and far images stay ranked.
         """
         xs = [_standardised(s, e) for s, e in zip(self.depths, embeddings, strict=True)]
-        points = [state["points"] for state in self.depths]
-        for_mean, for_variance = (
-            [_joined(each, self.head["shares"][row]) for each in (xs, points)] for row in (0, 1)
-        )
-        last = tuple(map(self._for_variance, for_variance))
-        pairs = [*zip(xs[:-1], points[:-1], strict=True), last]
+        exits = [_Products.of(x, s["points"]) for s, x in zip(self.depths, xs, strict=True)]
+        for_mean, last = (_joined_products(exits, self.head["shares"][row]) for row in (0, 1))
+        if self._goes_by_direction(sum(x.shape[1] for x in xs[-2:])):
+            last = last.of_directions()
         remoteness = []
-        for state, pair in zip(self.depths, pairs, strict=True):
-            least, kernel = _relative_kernel(*pair)
+        for state, products in zip(self.depths, [*exits[:-1], last], strict=True):
+            least, kernel = _relative_kernel(products)
             gap = least - jnp.log(jnp.square(kernel @ state["root"]).sum(-1) + 1e-30)
             remoteness.append(jnp.log(jnp.maximum(gap, _LEAST_VARIANCE)))
-        least, kernel = _relative_kernel(*for_mean)
+        least, kernel = _relative_kernel(for_mean)
         relative = kernel @ self.head["weights"]
         stacked, length = jnp.stack(remoteness, axis=1), _log_length(embeddings[-1])
         apart = _squared_distances(directions(embeddings[-1][:, 0]), self.head["tokens"])

@@ -12,8 +12,7 @@ from jax.sharding import PartitionSpec as P
 from tqdm.auto import tqdm
 
 from turing_jax.data.images import Images
-from turing_jax.models.exits import with_merged_exits
-from turing_jax.models.state import get_arrays, with_arrays
+from turing_jax.models.state import get_arrays, preparables, prepared, with_arrays
 from turing_jax.runtime import heap
 from turing_jax.runtime.devices import (
     BATCH_AXIS,
@@ -66,6 +65,8 @@ class Pass:
         self.batch_size = -(-batch_size // mesh.size) * mesh.size
         self.sizes = [-(-size // mesh.size) * mesh.size for size in small_sizes]
         options = _quick_compilation() if quick else keeping_barriers()
+        for node in preparables(scorer):
+            options |= node.compiler_options()
         self.forward = jax.jit(
             forward,
             out_shardings=NamedSharding(mesh, P(BATCH_AXIS)),
@@ -75,7 +76,7 @@ class Pass:
 
     def refresh(self) -> None:
         """Take up the scorer's present arrays."""
-        self.merged = with_merged_exits(self.scorer)
+        self.merged = prepared(self.scorer)
         self.arrays = replicate(get_arrays(self.merged), self.mesh)
 
     def batches(self, inputs: Inputs, label: str = "") -> Iterator[tuple[slice, Batch]]:
