@@ -164,7 +164,7 @@ def labels(bench: Bench) -> Table:
         rng, given = np.random.default_rng(seed), bench.train.labels.copy()
         swapped = rng.permutation(count)[: round(0.05 * count)]
         given[swapped] = (given[swapped] + rng.integers(1, 6, len(swapped))) % 6
-        belief = bench.fit(bench.train._replace(labels=given))[1].belief
+        belief = np.asarray(bench.fit(bench.train._replace(labels=given))[1].belief)
         top = np.argsort(belief[np.arange(count), given] - belief.max(1))[: len(swapped)]
         found.append(np.isin(swapped, top).mean())
     figures = (f"{f(found):.1%}" for f in (np.mean, np.min))

@@ -8,6 +8,7 @@ import turing_jax
 from tests.helpers import digits, vit_weights
 from turing_jax import TuringError
 from turing_jax.models.pretrained import _bicubic, load_vit
+from turing_jax.models.state import prepared
 from turing_jax.models.vit import Layout, ViT
 
 WIDTH = 128  # two heads
@@ -47,8 +48,9 @@ def test_published_weights_give_the_published_network():
     network = ViT(Layout(WIDTH, 12, 14, 1e-6), (42, 42, 3), rng)
     load_vit(network, weights)
     x = rng.standard_normal((2, 42, 42, 3), np.float32)
-    found = jax.jit(lambda x: network(x)["block12"])(jnp.asarray(x))
-    np.testing.assert_allclose(found[1], reference(weights, x[1]), atol=1e-4)
+    for form in (network, prepared(network)):
+        found = jax.jit(lambda x, form=form: form(x)["block12"])(jnp.asarray(x))
+        np.testing.assert_allclose(found[1], reference(weights, x[1]), atol=1e-4)
     with pytest.raises(TuringError, match="does not fit model.backbone, at encoder.layer.12"):
         load_vit(network, weights | {"encoder.layer.12.norm1.bias": np.zeros(1)})
 

@@ -75,7 +75,7 @@ def calibrate(model: SavedModel, images: Any, labels: Any) -> SavedModel:
     _warn_if_far_off(model.scorer.verdict, found, sample.labels)
 
     scorer = nnx.clone(model.scorer)
-    verdict, findings = scorer.verdict, Findings(*(found[name] for name in Findings._fields))
+    verdict, findings = scorer.verdict, Findings.of(found)
     verdict.fit_and_calibrate(findings.raw_evidence)
     if sample.labels is None:
         # The old site's guarantees would be a false promise here.

@@ -10,6 +10,7 @@ from turing_jax.models.backbones import load_weights
 from turing_jax.posthoc.solved_exits import LeftOut
 from turing_jax.report.galleries import Doubtful
 from turing_jax.runtime.devices import local_mesh
+from turing_jax.runtime.spill import in_pieces
 from turing_jax.scoring import fitting
 from turing_jax.scoring.embedding import Embeddings
 from turing_jax.scoring.evaluation import Judge
@@ -26,7 +27,10 @@ def _doubtful(job: Job, parts: list[Part], left_out: LeftOut, labels: np.ndarray
     """The images whose left-out prediction contradicts their label, the clearest case first."""
     _, belief, prediction = left_out.findings
     wrong = np.flatnonzero(prediction != labels)
-    margins = belief[wrong, prediction[wrong]] - belief[wrong, labels[wrong]]
+    margins, pairs = np.empty(len(wrong)), np.c_[prediction, labels][wrong]
+    for rows, logits in in_pieces(belief[wrong]):
+        predicted, given = np.take_along_axis(logits, pairs[rows], 1).T
+        margins[rows] = predicted - given
     order, names = np.argsort(-margins, kind="stable"), job.dataset.class_names
     item = shown_together(parts, wrong[order])
     return [

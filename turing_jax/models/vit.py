@@ -40,8 +40,8 @@ def _arrays(layer: LayerNorm | Linear) -> tuple[Any, Any]:
     return scale.get_value(), layer.bias.get_value()
 
 
-def _normalised(x: Array, gain: Array, bias: Array, epsilon: float) -> Array:
-    wide = x.astype(jnp.float32)
+def _normalised(x: Array, norm: tuple[Array, Array], epsilon: float) -> Array:
+    wide, (gain, bias) = x.astype(jnp.float32), norm
     wide = wide - wide.mean(-1, keepdims=True)
     wide = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon)
     return (wide * along_channels(gain, wide) + along_channels(bias, wide)).astype(x.dtype)
@@ -65,7 +65,7 @@ def _attend(query: Array, key: Array, value: Array) -> Array:
 def _block(layers: Mapping[str, Any], tokens: Tokens, epsilon: float) -> Tokens:
     batch, count, width = tokens.shape
     x, heads = tokens.reshape(-1, width), max(1, width // HEAD_WIDTH)
-    normalised = _normalised(x, *layers["before"], epsilon)
+    normalised = _normalised(x, layers["before"], epsilon)
     parts = [_linear(normalised, *piece) for piece in layers["attend"]]
     whole = len(parts) == 1
     if whole:
@@ -74,7 +74,7 @@ def _block(layers: Mapping[str, Any], tokens: Tokens, epsilon: float) -> Tokens:
     # One head's weights stay in a core's cache.
     mixed = _attend(*by_head) if whole else lax.map(lambda head: _attend(*head), by_head)
     x = x + _linear(mixed.transpose(1, 2, 0, 3).reshape(x.shape), *layers["mix"])
-    normalised = _normalised(x, *layers["after"], epsilon)
+    normalised = _normalised(x, layers["after"], epsilon)
     for widen, narrow in zip(layers["widen"], layers["narrow"], strict=True):
         hidden = _linear(normalised, *widen)
         x = x + _linear(0.5 * hidden * (1 + lax.erf(hidden / math.sqrt(2))), *narrow)
@@ -155,7 +155,7 @@ class ViT(nnx.Module):
         for number, block in enumerate(self.blocks, 1):
             tokens = stages[f"block{number}"] = run(block.arrays(), tokens, self.epsilon)
         final = _arrays(self.norm)
-        return {name: _normalised(each, *final, self.epsilon) for name, each in stages.items()}
+        return {name: _normalised(each, final, self.epsilon) for name, each in stages.items()}
 
 
 def pool_tokens(stage: Maps) -> Float[Array, "batch 2 width"]:

@@ -11,6 +11,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import linalg, sparse
 
+from turing_jax.runtime.spill import Spilled
+
 Rows = Float[np.ndarray, "rows dims"]
 Indices = Int[np.ndarray, " rows"]
 
@@ -21,7 +23,7 @@ _JITTER = 1e-3
 class Solution(NamedTuple):
     weights: Float[np.ndarray, "points classes"]
     root: Float[np.ndarray, "points points"]
-    left_out_mean: Float[np.ndarray, "rows classes"]
+    left_out_mean: Float[np.ndarray, "rows classes"] | Spilled
     left_out_variance: Float[np.ndarray, " rows"]
 
 
@@ -91,11 +93,13 @@ def solve_through(
     projected = np.empty_like(moments)
     for columns in _chunks(classes):
         projected[:, columns] = basis.T @ moments[:, columns]
-    mean, variance = np.empty((len(x), classes), np.float32), np.empty(len(x))
+    mean, variance = Spilled(len(x), classes), np.empty(len(x))
 
     def leave_out(rows: slice | np.ndarray, together: bool) -> None:
-        b, y = kernel(x[rows], points) @ basis, _one_hot(labels[rows], classes).toarray()
-        errors = y - b.astype(np.float32) @ projected
+        b = kernel(x[rows], points) @ basis
+        own = np.arange(len(b)), labels[rows]
+        errors = b.astype(np.float32) @ projected
+        errors[own] -= 1
         if not together:
             growth = 1 / (1 - np.square(b).sum(1))
             errors *= growth[:, None]
@@ -106,11 +110,12 @@ def solve_through(
             carried = b @ np.linalg.inv(np.eye(len(points)) - b.T @ b)
             errors, growth = errors + carried @ (b.T @ errors), 1 + (carried * b).sum(1)
         missed = 1 - np.square(b) @ (strengths + ridge)
-        mean[rows], variance[rows] = y - errors, missed + ridge * (growth - 1)
+        errors[own] += 1
+        mean[rows], variance[rows] = errors, missed + ridge * (growth - 1)
 
     for rows in _chunks(len(x)):
         leave_out(rows, together=False)
     for members in _shared(groups):
         leave_out(members, together=True)
-    weights = basis.astype(np.float32) @ projected
+    weights = np.matmul(basis.astype(np.float32), projected, out=moments)
     return Solution(weights, basis * np.sqrt(strengths), mean, variance)

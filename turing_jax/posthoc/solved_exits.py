@@ -13,6 +13,7 @@ from turing_jax.models.state import Arrays
 from turing_jax.posthoc import regression
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.posthoc.verdict import Findings
+from turing_jax.runtime.spill import Spilled, in_pieces
 
 Embeddings = list[Any]  # for each exit from shallow to deep, (images, parts, dims)
 
@@ -119,6 +120,15 @@ def _inducing(groups: np.ndarray, count: int, rng: np.random.Generator) -> np.nd
     return np.sort(order[:count])
 
 
+def _loss(means: np.ndarray | Spilled, labels: np.ndarray) -> float:
+    """The squared error against one-hot labels, less a constant."""
+    return sum(
+        np.square(mean).sum(dtype=float)
+        - 2 * mean[np.arange(len(mean)), labels[rows]].sum(dtype=float)
+        for rows, mean in in_pieces(means)
+    )
+
+
 class SolvedExits(nnx.Module):
     def __init__(self, depths: int, classes: int, watch_length: bool) -> None:
         """`watch_length` adds the last embedding's length to the evidence."""
@@ -159,14 +169,12 @@ class SolvedExits(nnx.Module):
                 return regression.solve_exactly(x, y, columns, groups, ridge)
             return regression.solve_through(x[stored], x, y, columns, groups, ridge)
 
-        def loss(solution: regression.Solution) -> float:
-            mean = solution.left_out_mean
-            return (np.einsum("ij,ij->i", mean, mean) - 2 * mean[np.arange(count), labels]).mean()
-
         best, shares = solve(scaled[-1]), _ALONE
         if len(scaled) > 1 and classes > 1:
             joined = solve(_joined(scaled, _TOGETHER[0]))
-            best, shares = (joined, _TOGETHER) if loss(joined) < loss(best) else (best, shares)
+            if _loss(joined.left_out_mean, labels) < _loss(best.left_out_mean, labels):
+                best, shares = joined, _TOGETHER
+            del joined
         remoteness = np.empty((count, len(scaled)), np.float32)
         last = _joined(scaled, shares[1])
         last = unit(last) if self._goes_by_direction(last.shape[1]) else last
@@ -175,29 +183,33 @@ class SolvedExits(nnx.Module):
             self.depths[depth].put(points=scaled[depth][stored], root=solution.root)
             variance = solution.left_out_variance.clip(_LEAST_VARIANCE, 1 - 1e-15)
             remoteness[:, depth] = np.log(-np.log1p(-variance))
-        mean, length = best.left_out_mean, _log_length(embeddings[-1])
+        largest, prediction = np.empty(count, np.float32), np.empty(count, np.int64)
+        belief, length = best.left_out_mean, _log_length(embeddings[-1])
+        for rows, mean in in_pieces(belief):
+            largest[rows], prediction[rows] = mean.max(1), mean.argmax(1)
+            belief[rows] = _LOGITS_PER_MEAN * mean
         tokens = directions(embeddings[-1][:, 0])
         distances, places = _left_out_neighbours(tokens, stored, groups)
         spacing = distances[stored].mean(1)
         isolation = _isolation(distances, spacing[places])
         # With one class the mean says nothing that the variance does not.
-        spreads = np.std([mean.max(1)[fair], remoteness[fair, -1], isolation[fair]], axis=1)
+        spreads = np.std([largest[fair], remoteness[fair, -1], isolation[fair]], axis=1)
         mix = np.array([-1 if classes > 1 else 0, 0.7, 0.5]) / (spreads + 1e-6)
         self.head.put(weights=best.weights, shares=shares, mix=mix, length=length.mean()[None])
         self.head.put(tokens=tokens[stored], spacing=spacing)
-        return LeftOut(self._findings(mean, remoteness, isolation, length), remoteness, fair)
+        evidence = self._evidence(largest, remoteness, isolation, length)
+        return LeftOut(Findings(evidence, belief, prediction), remoteness, fair)
 
     def _goes_by_direction(self, dims: int) -> bool:
         """Between classes lies the centre, where a bland stray would seem near to all of them. So
         the last exit's variance goes by the direction from there."""
         return self.classes > 1 and dims >= _FEWEST_DIMS_FOR_UNIT
 
-    def _findings(self, mean: Any, remoteness: Any, isolation: Any, length: Any) -> Findings:
-        xp, mix = mean.__array_namespace__(), self.head["mix"]
-        heads = mix[0] * mean.max(-1) + mix[1] * remoteness[:, -1] + mix[2] * isolation
+    def _evidence(self, largest_mean: Any, remoteness: Any, isolation: Any, length: Any) -> Any:
+        xp, mix = largest_mean.__array_namespace__(), self.head["mix"]
+        heads = mix[0] * largest_mean + mix[1] * remoteness[:, -1] + mix[2] * isolation
         stretch = [abs(length - self.head["length"][0])[:, None]] if self.watch_length else []
-        evidence = xp.concatenate([*stretch, remoteness[:, :-1], heads[:, None]], axis=1)
-        return Findings(evidence, _LOGITS_PER_MEAN * mean, mean.argmax(-1))
+        return xp.concatenate([*stretch, remoteness[:, :-1], heads[:, None]], axis=1)
 
     def __call__(self, embeddings: Embeddings) -> tuple[Findings, Array]:
         """Also return each exit's remoteness, log(-log(1 - variance)).
@@ -221,5 +233,6 @@ class SolvedExits(nnx.Module):
         apart = _squared_distances(directions(embeddings[-1][:, 0]), self.head["tokens"])
         closeness, places = jax.lax.top_k(-apart, min(_NEIGHBOURS, apart.shape[1]))
         isolation = _isolation(-closeness, jnp.asarray(self.head["spacing"])[places])
-        found = self._findings(relative * jnp.exp(-least / 2)[:, None], stacked, isolation, length)
-        return found._replace(prediction=relative.argmax(-1)), stacked
+        mean = relative * jnp.exp(-least / 2)[:, None]
+        evidence = self._evidence(mean.max(-1), stacked, isolation, length)
+        return Findings(evidence, _LOGITS_PER_MEAN * mean, relative.argmax(-1)), stacked

@@ -7,6 +7,11 @@ _RANGE = (0.01, 100.0)
 _MOST_LOGITS = 2**22
 
 
+def enough_rows(images: int, classes: int) -> slice:
+    """One number needs no more logits than these."""
+    return slice(None, None, -(-images // max(1, _MOST_LOGITS // classes)))
+
+
 def fit_temperature(
     logits: Float[np.ndarray, "images classes"], labels: Int[np.ndarray, " images"]
 ) -> float:
@@ -21,8 +26,8 @@ def fit_temperature(
 
     if logits.shape[1] < 2:
         return 1.0
-    step = -(-logits.size // _MOST_LOGITS)
-    wide, labels = logits[::step].astype(np.float64), labels[::step]
+    rows = enough_rows(*logits.shape)
+    wide, labels = logits[rows].astype(np.float64), labels[rows]
     assumed = 1 / (len(labels) + 2)
     runner_up = np.partition(wide, -2, axis=1)[:, -2]
     target = ((1 - assumed) * wide[np.arange(len(labels)), labels] + assumed * runner_up).mean()

@@ -15,7 +15,7 @@ from jaxtyping import Array
 from turing_jax.models.state import Arrays
 from turing_jax.posthoc import conformal, fused, scores
 from turing_jax.posthoc.guarantees import Acceptance, Labelled, acceptance
-from turing_jax.posthoc.temperature import fit_temperature
+from turing_jax.posthoc.temperature import enough_rows, fit_temperature
 
 SCORE = "score/"
 
@@ -27,11 +27,18 @@ class Findings(NamedTuple):
     """What a model makes of some images, before anything is calibrated."""
 
     raw_evidence: Any  # (images, sources), the heads last
-    belief: Any  # (images, classes) logits
+    belief: Any  # (images, classes) logits; those of a whole training set may be `Spilled`
     prediction: Any
+
+    @classmethod
+    def of(cls, outputs: Mapping[str, Any]) -> "Findings":
+        return cls(*(outputs[name] for name in cls._fields))
 
     def select(self, rows: Any) -> "Findings":
         return Findings(*(array[rows] for array in self))
+
+    def read(self, rows: Any) -> "Findings":
+        return Findings(*map(np.asarray, self.select(rows)))
 
 
 def _capped(belief: Any, prediction: Any, ceiling: Any) -> Array:
@@ -94,7 +101,7 @@ class Verdict(nnx.Module):
         judge, count = jax.jit(lambda batch: self(batch)), len(found.prediction)
         for start in range(0, count, _ROWS_AT_ONCE):
             rows = np.minimum(np.arange(start, start + _ROWS_AT_ONCE), count - 1)
-            outputs = judge(found.select(rows))
+            outputs = judge(found.read(rows))
             yield (
                 slice(start, rows[-1] + 1),
                 {name: np.asarray(values)[: count - start] for name, values in outputs.items()},
@@ -105,8 +112,10 @@ class Verdict(nnx.Module):
 
     def fit_temperature(self, found: Findings, labels: np.ndarray) -> None:
         self.state.put(ceiling=np.array([-1e-4]))
-        logits = jax.jit(_capped)(found.belief, found.prediction, self.state["ceiling"][0])
-        self.state.put(temperature=np.array([fit_temperature(np.asarray(logits), labels)]))
+        rows = enough_rows(*found.belief.shape)
+        _, belief, prediction = found.read(rows)
+        logits = np.asarray(jax.jit(_capped)(belief, prediction, self.state["ceiling"][0]))
+        self.state.put(temperature=np.array([fit_temperature(logits, labels[rows])]))
 
     def _calibrate(self, evidence: np.ndarray) -> None:
         fuse = jax.jit(lambda evidence: fused.combine(self._objections(evidence)))

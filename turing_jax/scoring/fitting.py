@@ -85,10 +85,6 @@ def _halves(dataset: Dataset) -> tuple[Part, Part]:
     return dataset.train.select(limit(len(dataset.train), 1000)), held
 
 
-def _findings(outputs: Batch) -> Findings:
-    return Findings(*(outputs[name] for name in Findings._fields))
-
-
 def _warn_if_few(verdict: Verdict) -> None:
     if message := conformal.raised_rate(verdict.calibration_size):
         warnings.warn(message, stacklevel=3)
@@ -113,13 +109,13 @@ def fit(scorer: Scorer, dataset: Dataset, config: Config, mesh: Mesh) -> None:
             (rows, {name: batch[name] for name in Findings._fields})
             for rows, batch in run.batches(images, "calibrating")
         )
-        return _findings(gathered(kept, len(images)))
+        return Findings.of(gathered(kept, len(images)))
 
     run.refresh()
     if posthoc.temperature or len(dataset.train) < posthoc.temperature_below:
         held = dataset.holdout.distinct()
         if len(calibrating) >= _FEWEST_TO_SPARE:
-            verdict.fit_temperature(_findings(outputs), fitting.labels)
+            verdict.fit_temperature(Findings.of(outputs), fitting.labels)
         elif len(held):
             verdict.fit_temperature(findings(held.images), held.labels)
     found = findings(calibrating.images) if len(calibrating) else None
@@ -155,7 +151,7 @@ def fit_solved(
         for start in range(0, len(labels), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             features = scorer.features([part[rows] for part in parts])
-            yield rows, {"features": features, "logits": findings.belief[rows]}
+            yield rows, {"features": features, "logits": np.asarray(findings.belief[rows])}
 
     scorer.detectors.fit(batches(), labels, config.posthoc.bank_size)
     # Any one of a set of copies stands for it, or they would count as independent images.

@@ -1,0 +1,45 @@
+import gc
+
+import numpy as np
+import pytest
+
+import turing_jax
+from turing_jax.runtime import spill
+
+
+@pytest.fixture
+def on_disk(monkeypatch):
+    monkeypatch.setattr(spill, "_MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(spill, "_NUMBERS_AT_ONCE", 100)
+
+
+def test_a_table_on_disk_reads_as_the_array_that_was_written(on_disk):
+    rng = np.random.default_rng(0)
+    values, order = rng.standard_normal((50, 7), np.float32), rng.permutation(50)
+    table = spill.Spilled(*values.shape)
+    table[order] = values[order]
+    table[10:20] = values[10:20] = np.ones((10, 7))
+    view = table[order][5::2]
+    del table
+    gc.collect()
+    pieces = list(spill.in_pieces(view))
+    assert [len(piece) for _, piece in pieces] == [14, 9]
+    for rows, piece in pieces:
+        np.testing.assert_array_equal(piece, values[order][5::2][rows])
+
+
+def test_a_model_is_the_same_whether_or_not_its_table_fits_in_memory(request):
+    rng, labels = np.random.default_rng(0), np.arange(300) % 12
+    exits = [
+        rng.standard_normal((12, 40))[labels] + 2 * rng.standard_normal((300, 40)) for _ in range(2)
+    ]
+
+    def verdicts():
+        model = turing_jax.fit_features(exits, labels, {"solved.exact_up_to": 100})
+        return model.predict([x[:50] + 1 for x in exits], coverage=0.9)
+
+    expected = verdicts()
+    request.getfixturevalue("on_disk")
+    found = verdicts()
+    for name in ("p_value", "probabilities", "candidates"):
+        np.testing.assert_array_equal(getattr(found, name), getattr(expected, name))
