@@ -1,6 +1,11 @@
 """The product's own step, loop, predictor and later stages, on random CIFAR-sized images."""
 
+import contextlib
+import io
+import queue
 import tempfile
+import threading
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +25,7 @@ from turing_jax.deploy.predictor import VERDICT_OUTPUTS
 from turing_jax.models.layers import ConvNorm
 from turing_jax.models.resnet import LAYOUTS
 from turing_jax.posthoc.verdict import SCORE
-from turing_jax.runtime.devices import local_mesh, make_mesh, mesh_for, on_cpu, replicate
+from turing_jax.runtime.devices import local_mesh, make_mesh, mesh_for, on_cpu
 from turing_jax.runtime.process import tune
 from turing_jax.scoring import fitting
 from turing_jax.scoring.description import Description
@@ -31,8 +36,6 @@ from turing_jax.scoring.timing import one_batch, plain_network
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
 from turing_jax.training.loop import train
-from turing_jax.training.optimiser import make_optimiser
-from turing_jax.training.step import initial_state, make_step
 
 SHAPE, CLASSES = (32, 32, 3), 10
 MEAN, STD = (0.5,) * 3, (0.25,) * 3
@@ -69,34 +72,48 @@ def matrix_product() -> Job:
     return Job({"run": lambda: square(matrix).block_until_ready()}, {"flops": 2 * size**3})
 
 
-def training(backbone: str, batch_size: int, dispatches: int = 1, epoch: bool = False) -> Job:
-    """`run` is the bare step. `loop` is an epoch of as many steps in the real loop."""
+class _PacedFeed(Feed):
+    """Lets the training loop, in a thread of its own, go on by one dispatch at a time."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.allowed = threading.Semaphore(0)
+        self.done: queue.Queue[BaseException | None] = queue.Queue()
+
+    def blocks(self, first_step: int) -> Iterator[tuple[jax.Array, jax.Array]]:
+        for block in super().blocks(first_step):
+            self.allowed.acquire()
+            yield block
+            # On an accelerator the loop runs ahead, into the rival's turn.
+            jax.block_until_ready([] if on_cpu() else jax.live_arrays())
+            self.done.put(None)
+
+    def advance(self) -> None:
+        self.allowed.release()
+        if error := self.done.get():
+            raise error
+
+
+def training(backbone: str, batch_size: int) -> Job:
+    """`run` is one dispatch of the real loop, with its feed, progress bar and checkpoints."""
     tune(device_per_core=True)
     # The first call then includes the compilation, which is one of the figures.
-    jax.config.update("jax_enable_compilation_cache", epoch)
-    description = _describe(backbone, {"train.batch_size": batch_size, "train.epochs": 1})
-    config, method, mesh = description.config, description.build_method(), mesh_for(batch_size)
-    probe = _random_part(1)
-    steps = dispatches * Feed(probe.images, probe.labels, config, mesh).steps_per_dispatch
-    part = _random_part(batch_size * steps)
-    feed = Feed(part.images, part.labels, config, mesh)
+    jax.config.update("jax_enable_compilation_cache", False)
+    description = _describe(backbone, {"train.batch_size": batch_size, "train.epochs": 1000})
+    config, method, part = description.config, description.build_method(), _random_part(5000)
+    feed = _PacedFeed(part.images, part.labels, config, mesh_for(batch_size))
     augment = Augmentation(True, config.data.crop, config.data.cutout, MEAN, STD)
-    optimiser = make_optimiser(config, feed.total_steps)
-    step, block = make_step(method, optimiser, augment, 0, mesh), next(feed.blocks(0))
-    state = replicate(initial_state(method, optimiser), mesh)
 
-    def run() -> None:
-        nonlocal state
-        for _ in range(dispatches):
-            state, rows = step(state, *block)
-            rows.block_until_ready()
+    def loop() -> None:
+        try:
+            with contextlib.redirect_stderr(io.StringIO()):
+                train(method, feed, augment, config, Checkpoints(Path(tempfile.mkdtemp())))
+        except Exception as error:
+            feed.done.put(error)
 
-    def loop() -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            return train(method, feed, augment, config, Checkpoints(Path(folder))).images_per_second
-
-    facts = _facts(backbone, method) | {"steps": steps}
-    return Job({"run": run} | ({"loop": loop} if epoch else {}), facts, _device_megabytes)
+    threading.Thread(target=loop, daemon=True).start()
+    facts = _facts(backbone, method) | {"steps": feed.steps_per_dispatch}
+    return Job({"run": feed.advance}, facts, _device_megabytes)
 
 
 def predicting(backbone: str, batch_size: int) -> Job:

@@ -22,8 +22,6 @@ from turing_jax.runtime.process import Parser, run_command
 from turing_jax.scoring.timing import alternate
 
 BATCH_SIZE = 128
-# A third of a CIFAR epoch. In fewer, the first checkpoint and the heap's growth weigh too much.
-LOOP_STEPS = 120
 
 
 def _spread(values: np.ndarray, digits: int) -> str:
@@ -95,17 +93,6 @@ def prediction(flags: argparse.Namespace) -> Table:
     return table
 
 
-def loop(flags: argparse.Namespace) -> Table:
-    worker = Worker("benchmarks.ours:training", flags.backbones[0], BATCH_SIZE, LOOP_STEPS, True)
-    images = worker.facts["steps"] * BATCH_SIZE
-    real, bare = np.array([(worker("loop"), images / _seconds(worker)) for _ in range(3)]).T
-    worker.finish()
-    return [
-        ["loop", "bare step, images/s", "real loop, images/s", "ratio"],
-        [flags.backbones[0], _spread(bare, 0), _spread(real, 0), _spread(real / bare, 2)],
-    ]
-
-
 def scaling(_: argparse.Namespace) -> Table:
     counts = (2_000, 20_000)
     worker = Worker("benchmarks.ours:later_stages", counts)
@@ -161,9 +148,7 @@ def requests(flags: argparse.Namespace) -> Table:
 
 
 def main() -> None:
-    sections = {
-        each.__name__: each for each in (photos, requests, training, prediction, loop, scaling)
-    }
+    sections = {each.__name__: each for each in (photos, requests, training, prediction, scaling)}
     parser = Parser("benchmarks.run", __doc__)
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(sections)}")
     parser.add_argument("--backbones", nargs="+", default=["resnet20", "resnet50"])

@@ -1,11 +1,11 @@
 """Each rival lives in its own process, so that threads and peak memory are its own."""
 
-import contextlib
 import importlib
 import multiprocessing
 import os
 import resource
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,21 +20,20 @@ def peak_megabytes() -> float:
     return peak / (1e6 if sys.platform == "darwin" else 1e3)
 
 
-def _serve(pipe: Connection, builder: str, arguments: tuple[Any, ...]) -> None:
+def _serve(pipe: Connection, folder: str, builder: str, arguments: tuple[Any, ...]) -> None:
     # The rivals share one GPU, so JAX must not claim most of it in advance.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     heap.keep_freed_memory()
+    tempfile.tempdir = folder
     module, name = builder.split(":")
     job = getattr(importlib.import_module(module), name)(*arguments)
     start = time.perf_counter()
     next(iter(job.calls.values()))()
     pipe.send(job.facts | {"first_call_seconds": time.perf_counter() - start})
-    # The training loop does this after its first step, and prediction does not.
-    with heap.gaps_filled() if name == "training" else contextlib.nullcontext():
-        while (request := pipe.recv()) is not None:
-            result = job.calls[request]()
-            heap.release_if_crowded()
-            pipe.send(result if isinstance(result, float) else None)
+    while (request := pipe.recv()) is not None:
+        result = job.calls[request]()
+        heap.release_if_crowded()
+        pipe.send(result if isinstance(result, float) else None)
     pipe.send(max(peak_megabytes(), job.device_megabytes()))
 
 
@@ -44,8 +43,9 @@ class Worker:
     def __init__(self, builder: str, *arguments: Any) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
+        self.folder = tempfile.TemporaryDirectory()
         self.process = context.Process(
-            target=_serve, args=(theirs, builder, arguments), daemon=True
+            target=_serve, args=(theirs, self.folder.name, builder, arguments), daemon=True
         )
         self.process.start()
         theirs.close()
@@ -61,6 +61,7 @@ class Worker:
         self.pipe.send(None)
         peak = self.pipe.recv()
         self.process.join()
+        self.folder.cleanup()
         return peak
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import jax
 from flax import nnx
+from jax.sharding import Mesh
 
 from turing_jax.data.augment import Augmentation
 from turing_jax.deploy.assessment import shown
@@ -16,8 +17,9 @@ from turing_jax.experiment.members import assemble
 from turing_jax.experiment.results import save_arrays
 from turing_jax.methods.base import Method
 from turing_jax.models.backbones import load_weights
-from turing_jax.models.state import Fitted, set_arrays, variables
-from turing_jax.runtime.devices import barrier, is_writer, make_mesh, mesh_for
+from turing_jax.models.state import Fitted, get_arrays, set_arrays, variables
+from turing_jax.runtime import heap
+from turing_jax.runtime.devices import barrier, is_writer, local_mesh, make_mesh, mesh_for, on_cpu
 from turing_jax.runtime.process import note
 from turing_jax.scoring import fitting
 from turing_jax.scoring.scorer import Scorer
@@ -25,12 +27,21 @@ from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
 from turing_jax.training.loop import train
 
+_MOST_HEAD_BYTES_TO_COPY = 2**26
+
+
+def _mesh(method: Method, whole: Mesh) -> Mesh:
+    """With thousands of classes, a copy of the heads for each core costs more than it saves."""
+    size = sum(array.nbytes for head in method.heads() for array in get_arrays(head).values())
+    alone = on_cpu() and jax.process_count() == 1 and size > _MOST_HEAD_BYTES_TO_COPY
+    return local_mesh(1) if alone else whole
+
 
 def _train(job: Job) -> Method:
     config, description, folder, part = job.config, job.description, job.folder, job.dataset.train
     # Built before anything is written, so that a bad setting does not claim the folder.
     method, checkpoints = description.build_method(job.backbone), Checkpoints(folder.checkpoints)
-    feed = Feed(part.images, part.labels, config, mesh_for(config.train.batch_size))
+    feed = Feed(part.images, part.labels, config, _mesh(method, mesh_for(config.train.batch_size)))
     done = max(checkpoints.steps(), default=0)
     if done < feed.total_steps and (folder.finished or folder.has_model):
         raise TuringError(
@@ -75,13 +86,17 @@ def _fit(job: Job, has_network: bool) -> SavedModel:
         scorer = Scorer(_train(job), description)
         if foreign:
             warnings.warn(f"{job.folder.model} is another run's, and is replaced", stacklevel=2)
-    fitting.fit(scorer, job.dataset, job.config, make_mesh(jax.devices()))
+    fitting.fit(scorer, job.dataset, job.config, _mesh(scorer.method, make_mesh(jax.devices())))
     return job.model(scorer, [job.dataset.train], description)
 
 
 def bring_up_to_date(job: Job, has_network: bool, current: bool) -> Outcome:
     model = load_model(job.folder.model, job.backbone) if current else _fit(job, has_network)
-    judge = judge_of(model, make_mesh(jax.devices()), job.config.eval.batch_size)
+    assert isinstance(model.scorer, Scorer)
+    heap.release()
+    judge = judge_of(
+        model, _mesh(model.scorer.method, make_mesh(jax.devices())), job.config.eval.batch_size
+    )
     test = job.dataset.test
     inside, tested = judge(test.images, "test", test.labels), shown(test.images, test.paths)
     return Outcome(model, [job.dataset.train], judge, inside, test.labels, tested)

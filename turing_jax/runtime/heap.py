@@ -4,22 +4,33 @@ import array
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
 
 _GLIBC = platform.libc_ver()[0] == "glibc"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_FILLER_BYTES, _LONG_RUN, _MOST_FILLERS = 1024, 256, 2**20
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX, _MADV_HUGEPAGE = -1, -4, -8, 14
+_FILLER_BYTES, _LONG_RUN_BYTES, _MOST_FILLERS = (2**16, 2**13, 2**10), 2**18, 2**20
+_ALIGNMENT_BYTES = 96  # what glibc adds to a request, to align it to 64
+_TOLERATED_BYTES = 2**24
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_size_t
+    libc.malloc.argtypes = libc.free.argtypes = [ctypes.c_size_t]
+    return libc
 
 
 def keep_freed_memory() -> None:
     """XLA allocates a step's buffers anew each time, and glibc would page them in again."""
     if _GLIBC:
-        libc = ctypes.CDLL(None)
         import resource
 
+        libc = _libc()
         libc.mallopt(_M_ARENA_MAX, 1)
         # Under `ulimit`, what one large picture left in the heap would starve XLA's own mappings.
         limits = (
@@ -40,18 +51,54 @@ def gaps_filled() -> Iterator[None]:
     if not _GLIBC:
         yield
         return
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype, libc.free.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
-    # malloc takes the smallest gap that fits, so a long run of neighbours means none is left.
-    fillers, neighbours = array.array("Q", [libc.malloc(_FILLER_BYTES)]), 0
-    while neighbours < _LONG_RUN and len(fillers) < _MOST_FILLERS:
-        fillers.append(libc.malloc(_FILLER_BYTES))
-        neighbours = neighbours + 1 if abs(fillers[-1] - fillers[-2]) < 2 * _FILLER_BYTES else 0
+    libc = _libc()
+    fillers = array.array("Q")
+    # Large ones first, since only the page at which a filler starts has to be in memory.
+    for size in _FILLER_BYTES:
+        fillers.append(libc.malloc(size))
+        # malloc takes the smallest gap that fits, so a long run of neighbours means none is left.
+        run = 0
+        while run < _LONG_RUN_BYTES and len(fillers) < _MOST_FILLERS:
+            fillers.append(libc.malloc(size))
+            run = run + size if abs(fillers[-1] - fillers[-2]) < 2 * size else 0
     try:
         yield
     finally:
         for address in fillers:
             libc.free(address)
+
+
+def release() -> None:
+    """Hand freed memory back to the system."""
+    if _GLIBC:
+        _libc().malloc_trim(0)
+
+
+class Scratch:
+    """The large blocks that a compiled program allocates and frees at each call, one a device.
+
+    An older glibc often cannot reuse a freed aligned block (its bug 30723). The next one then
+    lands elsewhere, and the heap that is kept grows to several times the blocks' size.
+    """
+
+    def __init__(self, size: int, count: int) -> None:
+        self.size, self.places = size + _ALIGNMENT_BYTES, [0] * count
+
+    def make_room(self) -> None:
+        """Call before the program. If its blocks are about to move, give up where they were."""
+        if not _GLIBC:
+            return
+        places = sorted(_libc().malloc(self.size) for _ in self.places)
+        moved = sum(min(abs(a - b), self.size) for a, b in zip(places, self.places, strict=True))
+        if moved > _TOLERATED_BYTES:
+            # While they are held, so that their own pages stay.
+            release()
+            self.places = places
+            for place in filter(None, places):  # huge pages are far quicker to take up again
+                start = ctypes.c_size_t(place - place % mmap.PAGESIZE)
+                _libc().madvise(start, ctypes.c_size_t(self.size), _MADV_HUGEPAGE)
+        for place in places:
+            _libc().free(place)
 
 
 @functools.cache
@@ -70,12 +117,8 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 
 def release_if_crowded(share: float = 0.5) -> None:
-    """Hand freed memory back once the process holds this share of what it may use.
-
-    An older glibc often cannot reuse a freed aligned block (its bug 30723), so the heap that is
-    kept can grow to several times a step's buffers.
-    """
+    """Hand freed memory back once the process holds this share of what it may use."""
     if _GLIBC:
         _, resident, from_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
         if resident - from_files > share * memory_limit() / os.sysconf("SC_PAGE_SIZE"):
-            ctypes.CDLL(None).malloc_trim(0)
+            release()

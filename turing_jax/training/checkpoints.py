@@ -38,7 +38,8 @@ def _off_thread(work: Callable[[], Any]) -> Any:
 def _check_room(folder: Path, arrays: dict[str, np.ndarray]) -> None:
     """On a full disk this raises one error, where Orbax's threads would print dozens."""
     with tempfile.TemporaryFile(dir=folder) as probe:
-        probe.write(bytes(sum(array.nbytes + _OVERHEAD_PER_ARRAY for array in arrays.values())))
+        for array in arrays.values():
+            probe.write(bytes(array.nbytes + _OVERHEAD_PER_ARRAY))
 
 
 class Checkpoints:

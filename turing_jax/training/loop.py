@@ -20,6 +20,7 @@ from turing_jax.runtime import heap
 from turing_jax.runtime.devices import is_writer, largest_over_processes, on_cpu, replicate, to_host
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
+from turing_jax.training.memory import in_little_memory
 from turing_jax.training.optimiser import make_optimiser
 from turing_jax.training.step import Trainable, TrainState, initial_state, make_step
 
@@ -114,6 +115,16 @@ def _diverged(step: int) -> TuringError:
     )
 
 
+def _save(state: TrainState, history: History, step: int, checkpoints: Checkpoints) -> None:
+    # On a CPU these are views, and the next step cannot reuse the state's buffers while they live.
+    arrays = _pack(state, history)
+    heap.release()
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise _diverged(step)
+    checkpoints.save(step, arrays)
+    heap.release()
+
+
 def train(
     model: Trainable,
     feed: Feed,
@@ -142,19 +153,15 @@ def train(
         progress = _Progress(history, step, feed, bar)
         every = config.train.checkpoint_every
         agree_every = 1 if jax.process_count() == 1 else _DISPATCHES_PER_AGREEMENT
-        with bar, _deferred_signals() as signals, contextlib.ExitStack() as later_steps:
+        with bar, _deferred_signals() as signals, in_little_memory(run, feed.mesh) as run:
             for dispatch, (images, labels) in enumerate(feed.blocks(step)):
                 state, rows = run(state, images, labels)
                 progress.pending.append(rows)
                 # CPU devices share a few threads, which two steps in flight can deadlock.
                 progress.read(leave=0 if on_cpu() or dispatch == 0 else 1)
-                if on_cpu():
-                    heap.release_if_crowded()
                 if dispatch == 0:
                     # Counted from here, since the time spent compiling left nothing to save.
                     next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
-                    if on_cpu():
-                        later_steps.enter_context(heap.gaps_filled())
                 before, step = step, step + len(rows)
                 stop = overdue = 0
                 if dispatch % agree_every == 0:
@@ -165,10 +172,7 @@ def train(
                 if stop or due or step == feed.total_steps:
                     progress.read(leave=0)
                     started = time.monotonic()
-                    arrays = _pack(state, history)
-                    if not all(np.isfinite(array).all() for array in arrays.values()):
-                        raise _diverged(step)
-                    checkpoints.save(step, arrays)
+                    _save(state, history, step, checkpoints)
                     pause = _TRAINING_PER_SAVING * (time.monotonic() - started)
                     next_save = time.monotonic() + max(_LEAST_SECONDS_BETWEEN_SAVES, pause)
                 if stop:
