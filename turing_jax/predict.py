@@ -13,7 +13,7 @@ import warnings
 
 from turing_jax.errors import TuringError
 from turing_jax.report.verdicts import WRITERS, columns_of
-from turing_jax.runtime.process import Parser, note, run_command, tune
+from turing_jax.runtime.process import Parser, collector_paused, note, run_command, tune
 from turing_jax.runtime.storage import local_path, replacing
 
 _FEW = 8
@@ -51,9 +51,10 @@ def main(arguments: list[str] | None = None, name: str = "turing_jax.predict") -
 
     with warnings.catch_warnings(action="ignore"):  # they come again, when the files are scored
         total = sum(1 for _ in list_inputs(flags.inputs, deep=True))
-    tune(device_per_core=total > _FEW)
-    from turing_jax.deploy.predictor import load
-    from turing_jax.report.batch_summary import BatchSummary
+    with collector_paused():
+        tune(device_per_core=total > _FEW)
+        from turing_jax.deploy.predictor import load
+        from turing_jax.report.batch_summary import BatchSummary
 
     predictor = load(flags.model, batch_size=flags.batch_size, quick_start=total <= _FEW)
     rates = {"error_rate": flags.error_rate, "coverage": flags.coverage}

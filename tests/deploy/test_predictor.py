@@ -30,6 +30,7 @@ def test_the_command_agrees_with_the_run_and_needs_no_training_library(tiny_run,
     assert "jax" in imported
     assert not imported & {
         "sklearn",
+        "scipy.special._ufuncs",
         "matplotlib",
         "orbax.checkpoint",
         "turing_jax.training",

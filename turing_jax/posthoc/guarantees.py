@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtr
+import scipy
 
 from turing_jax.errors import TuringError
 
@@ -32,7 +32,8 @@ def images_needed(errors: int, error_rate: float) -> int:
     low, high = errors, math.ceil(4 * (errors + 3) / error_rate)
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if bdtr(errors, middle, error_rate) <= RISK else (middle, high)
+        safe = scipy.special.bdtr(errors, middle, error_rate) <= RISK
+        low, high = (low, middle) if safe else (middle, high)
     return high
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # its parts load when first used, which prediction is spared
 from jaxtyping import Float, Int
-from scipy import linalg, sparse
 
 from turing_jax.runtime.spill import Spilled
 
@@ -42,8 +42,8 @@ def _shared(groups: Indices) -> Iterator[np.ndarray]:
     return (rows for rows in each if len(rows) > 1)
 
 
-def _one_hot(labels: Indices, classes: int) -> sparse.csr_array:
-    return sparse.csr_array(
+def _one_hot(labels: Indices, classes: int) -> "scipy.sparse.csr_array":
+    return scipy.sparse.csr_array(
         (np.ones(len(labels)), (np.arange(len(labels)), labels)), (len(labels), classes)
     )
 
@@ -59,7 +59,8 @@ def solve_exactly(
     and the diagonal of A_gg^-1 less the ridge as its variance."""
     matrix = kernel(x, x)
     matrix[np.diag_indices(len(x))] += ridge
-    root = linalg.lapack.dtrtri(linalg.cholesky(matrix, overwrite_a=True), overwrite_c=True)[0]
+    factor = scipy.linalg.cholesky(matrix, overwrite_a=True)
+    root = scipy.linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
     weights = root @ (_one_hot(labels, classes).T @ root).T
     spread = 1 / np.square(root).sum(1)
     errors = weights * spread[:, None]
@@ -79,14 +80,14 @@ def solve_through(
     plus the variance that they miss. The points stay when a row is left out.
     """
     inner = kernel(points, points) + _JITTER * np.eye(len(points))
-    whiten = linalg.lapack.dtrtri(linalg.cholesky(inner))[0]
+    whiten = scipy.linalg.lapack.dtrtri(scipy.linalg.cholesky(inner))[0]
     gram, moments = np.zeros_like(inner), np.zeros((len(points), classes), np.float32)
     for rows in _chunks(len(x)):
         k = kernel(x[rows], points)
         gram += k.T @ k
         present, local = np.unique(labels[rows], return_inverse=True)
         moments[:, present] += (_one_hot(local, len(present)).T @ k).T
-    strengths, axes = linalg.eigh(whiten.T @ gram @ whiten, driver="evd")
+    strengths, axes = scipy.linalg.eigh(whiten.T @ gram @ whiten, driver="evd")
     strengths = strengths.clip(0)
     # In this basis the hat matrix is B B^T, with B = k `basis`.
     basis = whiten @ axes / np.sqrt(strengths + ridge)

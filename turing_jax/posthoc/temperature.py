@@ -1,6 +1,7 @@
 """Temperature scaling (Guo et al. 2017)."""
 
 import numpy as np
+import scipy
 from jaxtyping import Float, Int
 
 _RANGE = (0.01, 100.0)
@@ -20,10 +21,6 @@ def fit_temperature(
     One more error is assumed than was seen, in favour of the runner-up. A small set with no error
     would otherwise ask for certainty.
     """
-    # Imported here because prediction does not need them, and they are slow to load.
-    from scipy.optimize import minimize_scalar
-    from scipy.special import logsumexp
-
     if logits.shape[1] < 2:
         return 1.0
     rows = enough_rows(*logits.shape)
@@ -34,6 +31,7 @@ def fit_temperature(
 
     def loss(log_temperature: float) -> float:
         sharpness = np.exp(-log_temperature)
-        return logsumexp(sharpness * wide, axis=-1).mean() - sharpness * target
+        return scipy.special.logsumexp(sharpness * wide, axis=-1).mean() - sharpness * target
 
-    return float(np.exp(minimize_scalar(loss, bounds=np.log(_RANGE), method="bounded").x))
+    best = scipy.optimize.minimize_scalar(loss, bounds=np.log(_RANGE), method="bounded")
+    return float(np.exp(best.x))

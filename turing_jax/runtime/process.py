@@ -4,13 +4,14 @@ Only commands tune. Importing the library changes nothing in the process.
 """
 
 import argparse
+import contextlib
 import gc
 import os
 import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import NoReturn
 
@@ -70,6 +71,17 @@ def tune(*, device_per_core: bool) -> None:
     if device_per_core and not chosen:
         # XLA spreads one small operation over cores poorly; a share of the batch each does better.
         jax.config.update("jax_num_cpu_devices", min(usable_cores(), _MOST_CPU_DEVICES))
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For large imports, whose objects the collector would walk again and again, and all keep."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def note(text: str) -> None:

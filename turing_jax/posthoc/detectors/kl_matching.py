@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import softmax
+import scipy
 
 from turing_jax.posthoc.detectors.base import (
     Batch,
@@ -23,7 +23,8 @@ class KLMatching(Detector):
         self.templates = ClassMeans(setup.classes)
 
     def add(self, batch: Batch) -> None:
-        self.templates.add(softmax(batch["logits"], axis=-1), batch["logits"].argmax(-1))
+        logits = batch["logits"]
+        self.templates.add(scipy.special.softmax(logits, axis=-1), logits.argmax(-1))
 
     def fitted(self) -> State:
         return {"log_templates": np.log(self.templates.means()[self.templates.counts > 0] + 1e-37)}

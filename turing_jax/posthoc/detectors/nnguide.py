@@ -5,7 +5,7 @@ A similarity is the cosine to a training feature, times that image's own log-sum
 
 import jax
 import numpy as np
-from scipy.special import logsumexp
+import scipy
 
 from turing_jax.posthoc.detectors.base import (
     Batch,
@@ -21,7 +21,8 @@ class NNGuide(Sampling):
     needs = ("features", "logits")
 
     def keep(self, batch: Batch) -> np.ndarray:
-        return unit(batch["features"]) * logsumexp(batch["logits"], axis=-1, keepdims=True)
+        confidence = scipy.special.logsumexp(batch["logits"], axis=-1, keepdims=True)
+        return unit(batch["features"]) * confidence
 
     def fitted(self) -> State:
         return {"bank": self.sample()}
