@@ -11,6 +11,7 @@ import os
 import platform
 import tempfile
 import time
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -19,9 +20,15 @@ import numpy as np
 from benchmarks.workers import Worker
 from turing_jax.report.tables import Table, as_markdown
 from turing_jax.runtime.process import Parser, run_command
-from turing_jax.scoring.timing import alternate
 
 BATCH_SIZE = 128
+
+
+def alternate(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, np.ndarray]:
+    # Every worker imports this module, and JAX must not count towards PyTorch's memory.
+    from turing_jax.scoring import timing
+
+    return timing.alternate(rivals, rounds)
 
 
 def _spread(values: np.ndarray, digits: int) -> str:
@@ -147,8 +154,23 @@ def requests(flags: argparse.Namespace) -> Table:
     return table
 
 
+def commands(_: argparse.Namespace) -> Table:
+    from benchmarks.commands import on_photos
+
+    return on_photos()
+
+
+def classes(_: argparse.Namespace) -> Table:
+    from benchmarks.commands import on_many_classes
+
+    return on_many_classes()
+
+
 def main() -> None:
-    sections = {each.__name__: each for each in (photos, requests, training, prediction, scaling)}
+    sections = {
+        each.__name__: each
+        for each in (photos, requests, training, prediction, scaling, commands, classes)
+    }
     parser = Parser("benchmarks.run", __doc__)
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(sections)}")
     parser.add_argument("--backbones", nargs="+", default=["resnet20", "resnet50"])

@@ -15,9 +15,12 @@ from typing import Any
 from turing_jax.runtime import heap
 
 
+def megabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+
+
 def peak_megabytes() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1e6 if sys.platform == "darwin" else 1e3)
+    return megabytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
 def _serve(pipe: Connection, folder: str, builder: str, arguments: tuple[Any, ...]) -> None:

@@ -39,10 +39,18 @@ def assert_close(ours, reference):
 )
 def test_fast_path_matches_jax_to_second_order(shape, size, stride, monkeypatch):
     monkeypatch.setattr(convolution, "_CHUNK_PIXELS", 128)
+    monkeypatch.setattr(convolution, "_OLD_XLA", True)
     assert_same_derivatives(shape, size, stride)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_so_do_the_paths_for_newer_jax(stride, monkeypatch):
+    monkeypatch.setattr(convolution, "_OLD_XLA", False)
+    assert_same_derivatives((6, 8, 6, 5), 3, stride)
+
+
 def test_winograd_matches_jax_to_second_order(monkeypatch):
+    monkeypatch.setattr(convolution, "_OLD_XLA", True)
     monkeypatch.setattr(convolution, "_CHUNK_PIXELS", 50)
     monkeypatch.setattr(convolution, "_winograd_wins", lambda *_, **__: True)
     assert_same_derivatives((4, 8, 6, 5), 3, 1)

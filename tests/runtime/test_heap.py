@@ -43,9 +43,25 @@ for share in (0.99, 0.0):
     print(megabytes())
 """
 
+MOVING = """
+import ctypes, sys
+from turing_jax.runtime import heap
 
-def printed_numbers(program):
-    return map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+SIZE = 50_000_000
+heap.keep_freed_memory()
+libc, scratch = heap._libc(), heap.Scratch(SIZE + 6000, 1)
+for size in range(SIZE, SIZE + 6000, 1000):  # each just too large for the hole that the last left
+    if sys.argv[1] == "make_room":
+        scratch.make_room()
+    block, lasting = libc.malloc(size), libc.malloc(2 * SIZE)
+    ctypes.memset(block, 1, size)
+    libc.free(block)
+print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1000)
+"""
+
+
+def printed_numbers(program, *arguments):
+    return map(int, subprocess.check_output([sys.executable, "-c", program, *arguments]).split())
 
 
 def test_freed_memory_is_kept_until_the_machine_is_crowded():
@@ -56,3 +72,8 @@ def test_freed_memory_is_kept_until_the_machine_is_crowded():
 def test_gaps_in_the_heap_are_filled_and_then_given_back():
     before, during, after = printed_numbers(GAPS)
     assert before > 50 and during == 0 and after > 50
+
+
+def test_a_block_that_keeps_moving_does_not_leave_its_pages_behind():
+    (alone,), (helped,) = printed_numbers(MOVING, "alone"), printed_numbers(MOVING, "make_room")
+    assert alone > 250 and helped < 120

@@ -25,6 +25,8 @@ _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _CHUNK_PIXELS = 1024
 # XLA convolves to this many channels, or fewer, at under half its usual rate.
 _NARROW = 16
+# From JAX 0.12, XLA is as fast at narrow layers and at strides. It stays slow at the rest.
+_OLD_XLA = jax.__version_info__ < (0, 12)
 
 
 def plain_convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
@@ -52,7 +54,7 @@ def _direct(x: Maps, kernel: Kernel, stride: int) -> Maps:
     if size == 1:
         return _pointwise(x, kernel[0, 0])
     group = 4 if inputs <= 4 else 2
-    if stride > 1 or outputs > _NARROW or width % group:
+    if not _OLD_XLA or stride > 1 or outputs > _NARROW or width % group:
         return plain_convolve(x, kernel, stride)
     # A few neighbouring pixels become one pixel's channels: more products, at a far higher rate.
     shifted = [jnp.pad(kernel, [(0, 0), (i, group - 1 - i), (0, 0), (0, 0)]) for i in range(group)]
@@ -120,7 +122,7 @@ def _input_gradient(dy: Maps, kernel: Kernel, stride: int, shape: tuple[int, ...
     if stride == 1:
         # Without the barrier XLA folds the reversal into the convolution and takes a slow path.
         return _direct(dy, lax.optimization_barrier(swapped[::-1, ::-1]), 1)
-    if (stride, kernel.shape[0], shape[1] % 2, shape[2] % 2) != (2, 3, 0, 0):
+    if not _OLD_XLA or (stride, kernel.shape[0], shape[1] % 2, shape[2] % 2) != (2, 3, 0, 0):
         like = jax.ShapeDtypeStruct(shape, dy.dtype)
         return jax.linear_transpose(lambda x: plain_convolve(x, kernel, stride), like)(dy)[0]
     # Even pixels met the middle tap and odd pixels the outer two: four small dense convolutions.
@@ -140,6 +142,9 @@ def _input_gradient(dy: Maps, kernel: Kernel, stride: int, shape: tuple[int, ...
 def _weight_gradient(x: Maps, dy: Maps, stride: int, size: int) -> Kernel:
     if size == 1:
         return _sum_over_pixels([x], [dy])[None, None]
+    if not _OLD_XLA and x.shape[-1] <= 64:
+        like = jax.ShapeDtypeStruct((size, size, x.shape[-1], dy.shape[-1]), x.dtype)
+        return jax.linear_transpose(lambda kernel: plain_convolve(x, kernel, stride), like)(dy)[0]
     # Adding to a wide layer's total is itself a large job, so it is done less often.
     chunk = _chunk_size(dy, _CHUNK_PIXELS * (4 if x.shape[-1] > 64 else 1))
 

@@ -1,0 +1,86 @@
+"""The time and peak memory of whole commands, each in a new process, start-up included."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+from benchmarks.workers import megabytes
+from turing_jax.report.tables import Table
+
+_FEW_PHOTOS, _CLASSES = 100, 10_000
+
+_ON_IMAGES = f"""
+import numpy as np, turing_jax
+from turing_jax.runtime.process import tune
+tune(device_per_core=True)
+images = np.random.default_rng(0).integers(0, 256, ({2 * _CLASSES}, 8, 8, 3), np.uint8)
+settings = {{"train.epochs": 1, "train.batch_size": 256, "data.holdout": 0.1}}
+labels = np.arange(len(images)) % {_CLASSES}
+turing_jax.fit(images, labels, settings, test=(images[:2000] // 2, labels[:2000]))
+"""
+
+_ON_EMBEDDINGS = f"""
+import numpy as np, turing_jax
+rng, labels = np.random.default_rng(0), np.arange({3 * _CLASSES}) % {_CLASSES}
+rows = rng.standard_normal(({_CLASSES}, 768), np.float32)[labels]
+rows += rng.standard_normal(rows.shape, np.float32)
+turing_jax.fit_features(rows, labels)
+"""
+
+
+def _measured(*arguments: object) -> tuple[float, float]:
+    """Run Python with these arguments, and return its seconds and peak MB."""
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            log.seek(0)
+            raise RuntimeError(log.read()[-2000:])
+    return time.perf_counter() - start, megabytes(usage)
+
+
+def _write_classes(folder: Path, count: int) -> None:
+    """Crops of two real scenes, unseeded so that no earlier run has cached their embeddings."""
+    scenes, rng = load_sample_images().images, np.random.default_rng()
+    for index in range(count):
+        top, left = rng.integers(0, (187, 320))
+        crop = scenes[index % 2][top : top + 240, left : left + 320] * rng.uniform(0.6, 1, 3)
+        (folder / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(crop.astype(np.uint8)).save(folder / str(index % 2) / f"{index}.jpg")
+
+
+def _row(title: str, seconds: float, peak: float) -> list[str]:
+    return [title, f"{seconds:.1f}", f"{peak:.0f}"]
+
+
+def on_photos() -> Table:
+    table, times = [["whole commands", "seconds", "peak MB"]], []
+    with tempfile.TemporaryDirectory() as name:
+        folder, turing = Path(name), ("-m", "turing_jax.cli")
+        for count in (_FEW_PHOTOS, 10 * _FEW_PHOTOS):
+            _write_classes(folder / str(count), count)
+            seconds, peak = _measured(*turing, "train", folder / str(count), folder / f"run{count}")
+            table.append(_row(f"`turing train` on {count} photos", seconds, peak))
+            times.append(seconds)
+        table.append(["the second against the first", f"{times[1] / times[0]:.1f} times", ""])
+        predict = (*turing, "predict", f"--model={folder}/run{count}", folder / f"{count}/0/0.jpg")
+        tries = [_measured(*predict) for _ in range(6)][1:]  # the first warms the cache
+        table.append(_row("`turing predict` on one photo", *np.median(tries, axis=0)))
+    return table
+
+
+def on_many_classes() -> Table:
+    return [
+        [f"{_CLASSES} classes", "seconds", "peak MB"],
+        _row("`fit`: ResNet-14, an epoch of 20,000 images of 8x8", *_measured("-c", _ON_IMAGES)),
+        _row("`fit_features` on 30,000 vectors of 768", *_measured("-c", _ON_EMBEDDINGS)),
+    ]
