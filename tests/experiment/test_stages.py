@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from tests.helpers import ROOT, arrays_in, digits, noise, snapshot, tiny
 from turing_jax import TuringError, experiment
+from turing_jax.experiment import trained
 
 
 def test_a_finished_run_is_left_alone(run_copy):
@@ -159,3 +160,18 @@ def test_without_checkpoints_a_posthoc_change_trains_nothing_and_loses_nothing(r
     with pytest.raises(TuringError, match="to train again, move metrics.json"):
         experiment.run(tiny(), run_copy)
     assert snapshot(run_copy) == kept
+
+
+def test_large_heads_are_kept_on_one_cpu_device_and_learn_the_same(tiny_run, tmp_path, monkeypatch):
+    devices, train = [], trained.train
+
+    def watched(method, feed, *rest):
+        devices.append(feed.mesh.size)
+        return train(method, feed, *rest)
+
+    monkeypatch.setattr(trained, "train", watched)
+    monkeypatch.setattr(trained, "_MOST_HEAD_BYTES_TO_COPY", 0)
+    experiment.run(tiny(), tmp_path)
+    assert devices == [1]
+    alone, spread = (arrays_in(run / "scores.npz") for run in (tmp_path, tiny_run))
+    np.testing.assert_allclose(alone["test/confidence"], spread["test/confidence"], atol=0.01)
