@@ -69,18 +69,18 @@ def on_photos() -> Table:
         for count in (_FEW_PHOTOS, 10 * _FEW_PHOTOS):
             _write_classes(folder / str(count), count)
             seconds, peak = _measured(*turing, "train", folder / str(count), folder / f"run{count}")
-            table.append(_row(f"`turing train` on {count} photos", seconds, peak))
+            table.append(_row(f"turing train on {count} photos", seconds, peak))
             times.append(seconds)
         table.append(["the second against the first", f"{times[1] / times[0]:.1f} times", ""])
         predict = (*turing, "predict", f"--model={folder}/run{count}", folder / f"{count}/0/0.jpg")
         tries = [_measured(*predict) for _ in range(6)][1:]  # the first warms the cache
-        table.append(_row("`turing predict` on one photo", *np.median(tries, axis=0)))
+        table.append(_row("turing predict on one photo", *np.median(tries, axis=0)))
     return table
 
 
 def on_many_classes() -> Table:
     return [
         [f"{_CLASSES} classes", "seconds", "peak MB"],
-        _row("`fit`: ResNet-14, an epoch of 20,000 images of 8x8", *_measured("-c", _ON_IMAGES)),
-        _row("`fit_features` on 30,000 vectors of 768", *_measured("-c", _ON_EMBEDDINGS)),
+        _row("fit: ResNet-14, an epoch of 20,000 images of 8x8", *_measured("-c", _ON_IMAGES)),
+        _row("fit_features on 30,000 vectors of 768", *_measured("-c", _ON_EMBEDDINGS)),
     ]

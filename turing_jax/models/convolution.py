@@ -1,8 +1,8 @@
 """Convolution, with gradients that are fast on a CPU.
 
-XLA's own weight gradient, and its input gradient at a stride, run at a fraction of a CPU's
-matrix-product rate. A convolution and its two gradients are each bilinear, and the gradients of
-any one are the other two. So three `custom_vjp`s keep derivatives of every order on the fast path.
+For many shapes, XLA's own gradients run at a fraction of a CPU's matrix-product rate. A convolution
+and its two gradients are each bilinear, and the gradients of any one are the other two. So three
+`custom_vjp`s keep derivatives of every order on the fast path.
 """
 
 from collections.abc import Callable
