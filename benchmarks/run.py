@@ -37,7 +37,7 @@ def _spread(values: np.ndarray, digits: int) -> str:
 
 
 def _rounds(flags: argparse.Namespace, seconds_each: float) -> int:
-    # Enough for the median to pass over the few early rounds in which the heap still grows.
+    # Enough for the median to pass over the first rounds, and one with a checkpoint.
     return int(np.clip(flags.seconds / seconds_each, 9, 300))
 
 
@@ -176,6 +176,8 @@ def main() -> None:
     parser.add_argument("--backbones", nargs="+", default=["resnet20", "resnet50"])
     parser.add_argument("--seconds", type=float, default=25, help="to spend on each comparison")
     flags = parser.parse_args()
+    # The training section times the real loop, and answers to that name too.
+    flags.sections = list(dict.fromkeys("training" if n == "loop" else n for n in flags.sections))
     if unknown := set(flags.sections) - sections.keys():
         parser.error(f"there is no section {min(unknown)}")
     print(f"{platform.machine()}, {os.cpu_count()} cores. Medians, with quartiles in brackets.\n")

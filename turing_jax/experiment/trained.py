@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
@@ -32,7 +33,8 @@ _MOST_HEAD_BYTES_TO_COPY = 2**26
 
 def _mesh(method: Method, whole: Mesh) -> Mesh:
     """With thousands of classes, a copy of the heads for each core costs more than it saves."""
-    size = sum(array.nbytes for head in method.heads() for array in get_arrays(head).values())
+    arrays = jax.tree.leaves([get_arrays(head) for head in method.heads()])
+    size = sum(np.asarray(array).nbytes for array in arrays)
     alone = on_cpu() and jax.process_count() == 1 and size > _MOST_HEAD_BYTES_TO_COPY
     return local_mesh(1) if alone else whole
 
