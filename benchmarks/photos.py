@@ -190,7 +190,7 @@ def camera(bench: Bench) -> Table:
                 for rows in (rng.permutation(count)[:size] for _ in range(200))
             ]
             table[-1].append(f"{np.mean([source is not None for source in reported]):.1%}")
-    findings, shares = Findings(*(found[name] for name in Findings._fields)), []
+    findings, shares = Findings.of(found), []
     for _ in range(30):
         verdict, order = nnx.clone(scorer.verdict), rng.permutation(count)
         verdict.fit_and_calibrate(findings.raw_evidence[order[:150]])

@@ -94,7 +94,7 @@ class Scratch:
             # While they are held, so that their own pages stay.
             release()
             self.places = places
-            for place in filter(None, places):  # huge pages are far quicker to take up again
+            for place in filter(None, places):  # huge pages take far fewer faults to fill
                 start = ctypes.c_size_t(place - place % mmap.PAGESIZE)
                 _libc().madvise(start, ctypes.c_size_t(self.size), _MADV_HUGEPAGE)
         for place in places:
