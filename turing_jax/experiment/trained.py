@@ -33,10 +33,11 @@ _MOST_HEAD_BYTES_TO_COPY = 2**26
 
 def _mesh(method: Method, whole: Mesh) -> Mesh:
     """With thousands of classes, a copy of the heads for each core costs more than it saves."""
+    if not on_cpu() or jax.process_count() > 1:
+        return whole
     arrays = jax.tree.leaves([get_arrays(head) for head in method.heads()])
     size = sum(np.asarray(array).nbytes for array in arrays)
-    alone = on_cpu() and jax.process_count() == 1 and size > _MOST_HEAD_BYTES_TO_COPY
-    return local_mesh(1) if alone else whole
+    return local_mesh(1) if size > _MOST_HEAD_BYTES_TO_COPY else whole
 
 
 def _train(job: Job) -> Method:
