@@ -14,7 +14,7 @@ _GLIBC = platform.libc_ver()[0] == "glibc"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX, _MADV_HUGEPAGE = -1, -4, -8, 14
 _FILLER_BYTES, _LONG_RUN_BYTES, _MOST_FILLERS = (2**16, 2**13, 2**10), 2**18, 2**20
 _ALIGNMENT_BYTES = 96  # what glibc adds to a request, to align it to 64
-_TOLERATED_BYTES = 2**24
+_TOLERATED_BYTES, _LEAST_MARGIN_BYTES = 2**24, 2**28
 
 
 @functools.cache
@@ -74,6 +74,12 @@ def release() -> None:
         _libc().malloc_trim(0)
 
 
+def _resident_bytes() -> int:
+    """Less the pages of files, which the system can take back by itself."""
+    _, resident, from_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - from_files) * mmap.PAGESIZE
+
+
 class Scratch:
     """The large blocks that a compiled program allocates and frees at each call, one a device.
 
@@ -83,6 +89,7 @@ class Scratch:
 
     def __init__(self, size: int, count: int) -> None:
         self.size, self.places = size + _ALIGNMENT_BYTES, [0] * count
+        self.needed, self.margin = 0, max(_LEAST_MARGIN_BYTES, size // 8)
 
     def make_room(self) -> None:
         """Call before the program. If its blocks are about to move, give up where they were."""
@@ -99,6 +106,15 @@ class Scratch:
                 _libc().madvise(start, ctypes.c_size_t(self.size), _MADV_HUGEPAGE)
         for place in places:
             _libc().free(place)
+
+    def release_if_grown(self) -> None:
+        """Call often while the program runs, for the moves that `make_room` cannot foresee.
+
+        A device frees its block a moment after its results are ready, so possibly too late for it.
+        """
+        if _GLIBC and _resident_bytes() > self.needed + self.margin:
+            release()
+            self.needed = max(self.needed, _resident_bytes())
 
 
 @functools.cache
@@ -118,7 +134,5 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 def release_if_crowded(share: float = 0.5) -> None:
     """Hand freed memory back once the process holds this share of what it may use."""
-    if _GLIBC:
-        _, resident, from_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
-        if resident - from_files > share * memory_limit() / os.sysconf("SC_PAGE_SIZE"):
-            release()
+    if _GLIBC and _resident_bytes() > share * memory_limit():
+        release()
