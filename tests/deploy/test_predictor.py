@@ -1,5 +1,6 @@
 import json
 import pickle
+import resource
 import subprocess
 import sys
 
@@ -84,6 +85,26 @@ def test_saving_never_replaces_other_files(name, tiny_run, tmp_path):
     with pytest.raises(TuringError, match="holds something other than a model"):
         turing_jax.load(tiny_run).save(tmp_path)
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_whoever_may_read_a_new_file_may_read_a_saved_model(tiny_run, tmp_path):
+    turing_jax.load(tiny_run).save(tmp_path / "model")
+    (tmp_path / "usual").touch()
+    modes = {path.stat().st_mode for path in (tmp_path / "model").iterdir()}
+    assert modes == {(tmp_path / "usual").stat().st_mode}
+
+
+def test_a_full_disk_is_named_and_keeps_the_model_that_was_there(tiny_run, tmp_path):
+    model = turing_jax.load(tiny_run)
+    model.save(tmp_path)
+    before, limits = snapshot(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(OSError, match="weights.safetensors.*File too large"):
+            model.save(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert snapshot(tmp_path) == before
 
 
 def test_export_command(tiny_run, tmp_path):

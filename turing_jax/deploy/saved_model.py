@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 from flax import nnx
-from safetensors.numpy import load_file, save
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 
 from turing_jax.config import SOLVED, stored_config
 from turing_jax.data.pictures import RESIZE_RULE
@@ -89,6 +90,17 @@ def _record(model: SavedModel) -> dict[str, Any]:
     }
 
 
+def _write_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
+    """Straight to the file: going through bytes would hold two more copies of them."""
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        save_file(arrays, path)
+    except SafetensorError as error:
+        raise OSError(f"could not write {path.name}: {error}") from error
+    path.chmod(usual_mode)  # safetensors leaves a file that only its owner can read
+
+
 def save_model(model: SavedModel, folder: Path) -> None:
     """Only our own files are replaced, once all are written. The record comes last."""
     check_target(folder)
@@ -101,7 +113,7 @@ def save_model(model: SavedModel, folder: Path) -> None:
         new = scratch / "model"
         new.mkdir()
         for part, arrays in parts.items():
-            (new / f"{part}.safetensors").write_bytes(save(arrays))
+            _write_arrays(arrays, new / f"{part}.safetensors")
             record[f"{part}_sha256"] = sha256(new / f"{part}.safetensors")
         write_json(new / RECORD, record | {"sha256": _seal(record)})
         if model.split:
