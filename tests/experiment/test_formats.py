@@ -119,3 +119,17 @@ def test_a_stored_model_of_embeddings_keeps_its_verdicts():
     found = turing_jax.load(folder).predict(features, coverage=0.8)
     for name, values in expected.items():
         np.testing.assert_allclose(getattr(found, name), values, rtol=1e-3, atol=1e-3)
+
+
+def test_a_stored_model_of_photos_keeps_its_verdicts_also_when_saved_again(tmp_path):
+    folder = ROOT / "tests/fixtures/photos_v3"
+    expected, wide = arrays_in(folder / "expected.npz"), digits()[0][:60].repeat(2, 2)
+    model = turing_jax.load(folder)
+    assert model.predict(wide, explain=True).nearest.tolist() == expected.pop("nearest").tolist()
+    model.save(tmp_path)
+    found = turing_jax.load(tmp_path).predict(wide, coverage=0.8, error_rate=0.1)
+    for name, values in expected.items():
+        if values.dtype.kind == "f":
+            np.testing.assert_allclose(getattr(found, name), values, rtol=2e-3, atol=2e-3)
+        else:
+            np.testing.assert_array_equal(getattr(found, name), values)
