@@ -65,7 +65,7 @@ def _row(title: str, seconds: float, peak: float) -> list[str]:
 def on_photos() -> Table:
     table, times = [["whole commands", "seconds", "peak MB"]], []
     with tempfile.TemporaryDirectory() as name:
-        folder, turing = Path(name), ("-m", "turing_jax.cli")
+        folder, turing = Path(name), ("-m", "turing_jax.commands.cli")
         for count in (_FEW_PHOTOS, 10 * _FEW_PHOTOS):
             _write_classes(folder / str(count), count)
             seconds, peak = _measured(*turing, "train", folder / str(count), folder / f"run{count}")

@@ -176,8 +176,6 @@ def main() -> None:
     parser.add_argument("--backbones", nargs="+", default=["resnet20", "resnet50"])
     parser.add_argument("--seconds", type=float, default=25, help="to spend on each comparison")
     flags = parser.parse_args()
-    # The training section times the real loop, and answers to that name too.
-    flags.sections = list(dict.fromkeys("training" if n == "loop" else n for n in flags.sections))
     if unknown := set(flags.sections) - sections.keys():
         parser.error(f"there is no section {min(unknown)}")
     print(f"{platform.machine()}, {os.cpu_count()} cores. Medians, with quartiles in brackets.\n")

@@ -27,8 +27,11 @@ def command(job: Job, workdir: Path) -> str:
 
 
 def _config(job: Job) -> Config:
+    from turing_jax.models.backbones import backbone_of
+
     config = override(load_config(job.config), job.settings)
     validate(config)
+    backbone_of(config)
     return config
 
 

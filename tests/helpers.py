@@ -13,6 +13,7 @@ from turing_jax.config import load_config, override
 from turing_jax.data.builtin import SOURCES
 
 ROOT = Path(__file__).parent.parent
+TURING = "turing_jax.commands.cli"
 TINY = {
     "model.backbone": "mlp",
     "model.width": 32,

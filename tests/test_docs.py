@@ -1,4 +1,4 @@
-"""The docs' examples run, and so do those of the first release."""
+"""The docs' examples run, and the names that they promise are there."""
 
 import csv
 import importlib
@@ -7,7 +7,6 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -15,31 +14,36 @@ import pytest
 from PIL import Image
 
 import turing_jax
-from tests.helpers import ROOT, TINY, arrays_in, command, digits, documented, save_digits, tiny
+from tests.helpers import (
+    ROOT,
+    TINY,
+    TURING,
+    arrays_in,
+    command,
+    digits,
+    documented,
+    save_digits,
+    tiny,
+)
 from turing_jax import experiment
 from turing_jax.methods import METHODS
-from turing_jax.old_paths import MOVED
 from turing_jax.posthoc.detectors import DETECTORS
 
 RELEASED = {
-    "": "fit load TuringError Predictor Prediction",
-    ".config": "Config base_config load_config override validate",
+    "": "fit fit_features load TuringError",
+    ".config": "Config base_config load_config override",
     ".experiment": "run",
     ".data.dataset": "load_dataset",
     ".methods": "METHODS",
     ".methods.base": "Method cross_entropy",
     ".models.gp": "LinearHead",
-    ".metrics": "detection",
-    ".process": "tune Parser run_command",
-    ".run_folder": "read_run evaluation_settings",
-    ".storage": "read_json",
-    ".collation": "read_runs write_comparison",
-    ".posthoc.fused": "combine objections",
+    ".posthoc.detectors": "DETECTORS",
+    ".posthoc.detectors.base": "Detector ClassMeans",
+    ".posthoc.neighbours": "unit",
     ".report.summary": "summary",
-    ".report.tables": "as_markdown",
-    ".report.paper_figures": "spiral_maps spiral_plane accuracy_curves surfaces",
+    ".report.paper_figures": "spiral_maps spiral_plane",
+    ".runtime.process": "tune",
 }
-EXAMPLES = Path(__file__).parent / "fixtures/released_examples.md"
 
 
 def test_released_imports_work():
@@ -47,16 +51,14 @@ def test_released_imports_work():
         assert all(
             hasattr(importlib.import_module(f"turing_jax{module}"), n) for n in names.split()
         )
-    for old, new in MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
-    assert turing_jax.process is sys.modules["turing_jax.runtime.process"]
 
 
 @pytest.mark.slow
-def test_the_first_releases_examples_of_fitting_run_unchanged(tmp_path):
-    fitting, own_backbone, _, _ = documented(EXAMPLES)
+def test_the_examples_of_fitting_run(tmp_path):
+    fitting, embeddings, own_backbone = documented("python.md")
     (tmp_path / "examples.py").write_text(
         f"{fitting}assert (verdicts.prediction == digits.target[1500:]).mean() > 0.85\n"
+        f"{embeddings}assert (verdicts.prediction == digits.target[1500:]).mean() > 0.85\n"
         f"{own_backbone}assert (model.predict(images).prediction == digits.target).mean() > 0.85\n"
     )
     with pytest.MonkeyPatch.context() as patch:
@@ -65,18 +67,21 @@ def test_the_first_releases_examples_of_fitting_run_unchanged(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-def test_the_first_releases_examples_of_a_method_and_of_onnx_run_unchanged(tmp_path, monkeypatch):
+def test_the_examples_of_a_method_and_of_onnx_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (_, _, method, onnx), names = documented(EXAMPLES), {}
-    exec(method, names)
+    (method,) = [code for code in documented("architecture.md") if "(Method)" in code]
+    (onnx,) = [code for code in documented("after-training.md") if "onnxruntime" in code]
+    exec(method, names := {})
     monkeypatch.setitem(METHODS, "smoothed", names["Smoothed"])
     settings = TINY | {"method": "smoothed", "data.ood": ""}
     model = turing_jax.fit(digits("train")[0].repeat(3, -1), digits("train")[1], settings)
     assert "smoothed" in model.scores(digits()[0][:2])
-    model.export("pets.onnx")
+    model.export("plain.onnx")
+    assert len(onnxruntime.InferenceSession("plain.onnx").get_outputs()) == 6
+    model.export("pets.onnx", any_size=True)
     Image.fromarray(digits()[0][0, ..., 0]).save("one.jpg", quality=100)
     exec(onnx, names)
-    assert names["index"] == digits()[1][0] and len(names["session"].get_outputs()) == 6
+    assert names["index"] == digits()[1][0]
 
 
 def test_the_documented_detector_gets_fitting_saving_and_the_report(run_copy, monkeypatch):
@@ -105,7 +110,7 @@ def test_the_readme_takes_a_folder_to_an_exported_model(small_vit, tmp_path):
     }
     for line in lines:
         small = [f"--config.{k}={v}" for k, v in small_vit.items() if line.startswith("train")]
-        result = command("turing_jax.cli", *shlex.split(line), *small, cwd=tmp_path)
+        result = command(TURING, *shlex.split(line), *small, cwd=tmp_path)
         assert result.returncode == 0, result.stderr
         assert not line.startswith("predict") or "80 images: " in result.stderr
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
@@ -118,7 +123,7 @@ def test_the_readme_takes_a_folder_to_an_exported_model(small_vit, tmp_path):
 
 def test_help_loads_no_numerical_library():
     for name in ("train", "predict", "evaluate", "calibrate", "export", "compare"):
-        line = [sys.executable, "-Ximporttime", "-m", "turing_jax.cli", name, "--help"]
+        line = [sys.executable, "-Ximporttime", "-m", TURING, name, "--help"]
         result = subprocess.run(line, capture_output=True, text=True, check=True)
         assert result.stdout.startswith(f"usage: turing {name}")
         assert not re.search(r"\| +(jax|numpy)$", result.stderr, re.M)

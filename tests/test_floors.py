@@ -1,6 +1,7 @@
 """A module imports only from its own floor and those below. docs/architecture.md lists them."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -9,27 +10,42 @@ import pytest
 from tests.helpers import ROOT
 
 FLOORS = [
-    "errors old_paths runtime",
+    "errors runtime",
     "config metrics data models posthoc",
     "methods training report",
     "scoring",
     "deploy",
     "experiment",
-    "__init__ main predict evaluate calibrate compare export cli",
+    "__init__ main commands",
 ]
 FLOOR = {name: level for level, names in enumerate(FLOORS) for name in names.split()}
 
 
 def imported(source):
-    """Yield the parts of turing_jax that a module imports."""
+    """Yield the names in turing_jax that a module imports, wherever in it."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), "a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for alias in node.names:
-                package, part, *_ = f"{prefix}{alias.name}.__init__".split(".")
+                package, *parts = f"{prefix}{alias.name}".split(".")
                 if package == "turing_jax":
-                    yield part
+                    yield parts or ["__init__"]
+
+
+def import_graph(package):
+    """Each module's imports, as the modules that hold what they name."""
+    sources = {
+        tuple(
+            part for part in path.relative_to(package).with_suffix("").parts if part != "__init__"
+        ): path.read_text()
+        for path in package.rglob("*.py")
+    }
+
+    def home(parts):
+        return tuple(parts) if not parts or tuple(parts) in sources else home(parts[:-1])
+
+    return {module: set(map(home, imported(source))) for module, source in sources.items()}
 
 
 @pytest.mark.parametrize(
@@ -41,23 +57,32 @@ def imported(source):
     ],
 )
 def test_every_form_of_import_is_seen(line):
-    assert list(imported(line)) == ["deploy"]
+    assert [parts[0] for parts in imported(line)] == ["deploy"]
 
 
 def test_imports_go_down():
     for path in (ROOT / "turing_jax").rglob("*.py"):
         home = path.relative_to(ROOT / "turing_jax").parts[0].removesuffix(".py")
-        for name in imported(path.read_text()):
+        for name, *_ in imported(path.read_text()):
             assert FLOOR[name] <= FLOOR[home], f"{path} imports {name}"
+
+
+def test_no_modules_import_each_other(tmp_path):
+    graphlib.TopologicalSorter(import_graph(ROOT / "turing_jax")).prepare()
+    (tmp_path / "a.py").write_text("from turing_jax import b")
+    (tmp_path / "b.py").write_text("def f():\n from turing_jax.a import g")
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(import_graph(tmp_path)).prepare()
 
 
 def test_importing_changes_no_process_wide_setting():
     program = """
-import os, signal, jax
+import os, signal, sys, jax
 state = lambda: (dict(jax.config.values), dict(os.environ), signal.getsignal(signal.SIGTERM))
 import flax.nnx, orbax.checkpoint, sklearn
 settings, *rest = state()
-import turing_jax.experiment.api, turing_jax.main, turing_jax.predict
+import turing_jax.experiment.api, turing_jax.main, turing_jax.commands.predict
 assert (settings, *rest) == state()
+assert 'turing' not in repr(sys.meta_path)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

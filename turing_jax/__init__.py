@@ -1,11 +1,9 @@
 """Image classifiers that say, in one forward pass, when they should not be trusted."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from turing_jax.errors import TuringError
-from turing_jax.old_paths import MOVED, Forwarder
 
 if TYPE_CHECKING:
     from turing_jax.deploy.predictor import Prediction, Predictor, load
@@ -22,12 +20,8 @@ _HOMES = {
     "Predictor": "deploy.predictor",
 }
 
-sys.meta_path.insert(0, Forwarder())
-
 
 def __getattr__(name: str) -> Any:
-    if f"{__name__}.{name}" in MOVED:
-        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

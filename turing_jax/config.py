@@ -225,16 +225,6 @@ def load_config(name: str) -> Config:
 
 def validate(config: Config) -> None:
     """Refuse settings that are impossible whatever the data."""
-    # Imported here, so that a command's help does not wait for JAX.
-    from turing_jax.models.backbones import backbone_of
-
-    model = config.model
-    if (not backbone_of(config).boundable or model.freeze) and model.spectral_norm in (
-        "first",
-        "all",
-    ):
-        kind = "frozen" if model.freeze else model.backbone
-        raise TuringError(f"model.spectral_norm must be none with a {kind} backbone")
     rules = {name: (words, test) for words, test, names in _RANGES for name in names.split()}
     for name, value in flatten(config).items():
         if name in _CHOICES and value not in _CHOICES[name]:

@@ -10,13 +10,13 @@ import onnxruntime
 import pytest
 
 import turing_jax
-from tests.helpers import arrays_in, command, digits, error_line, noise, snapshot
+from tests.helpers import TURING, arrays_in, command, digits, error_line, noise, snapshot
 from turing_jax import TuringError
 
 
 def test_the_command_agrees_with_the_run_and_needs_no_training_library(tiny_run, tmp_path):
     np.save(tmp_path / "test.npy", digits()[0])
-    line = ["-Ximporttime", "-m", "turing_jax.predict", f"--model={tiny_run}", "--format=jsonl"]
+    line = ["-Ximporttime", "-m", TURING, "predict", f"--model={tiny_run}", "--format=jsonl"]
     result = subprocess.run(
         [sys.executable, *line, "--explain", tmp_path / "test.npy"], capture_output=True, text=True
     )
@@ -109,10 +109,8 @@ def test_a_full_disk_is_named_and_keeps_the_model_that_was_there(tiny_run, tmp_p
 
 def test_export_command(tiny_run, tmp_path):
     output = f"--output={tmp_path}/m.onnx"
-    assert "no saved model" in error_line(
-        command("turing_jax.export", f"--model={tmp_path}", output)
-    )
-    assert command("turing_jax.export", f"--model={tiny_run}", output).returncode == 0
+    assert "no saved model" in error_line(command(TURING, "export", f"--model={tmp_path}", output))
+    assert command(TURING, "export", f"--model={tiny_run}", output).returncode == 0
     (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
         ["p_value"], {"pixels": digits()[0]}
     )

@@ -15,6 +15,7 @@ from PIL import Image
 import turing_jax
 from tests.helpers import (
     TINY,
+    TURING,
     arrays_in,
     command,
     digits,
@@ -25,7 +26,8 @@ from tests.helpers import (
     start,
     tiny,
 )
-from turing_jax import TuringError, experiment, predict
+from turing_jax import TuringError, experiment
+from turing_jax.commands import predict
 from turing_jax.data import pictures
 from turing_jax.data.files import find_pictures
 from turing_jax.experiment.run_folder import read_run
@@ -76,7 +78,8 @@ def test_one_truncated_file_among_a_thousand(own, tmp_path):
     (tmp_path / "500.png").write_bytes((tmp_path / "500.png").read_bytes()[:70])
     (tmp_path / "1.png").rename(tmp_path / "=2+2.png")
     result = command(
-        "turing_jax.predict",
+        TURING,
+        "predict",
         f"--model={own}/run",
         "--output=out.csv",
         "=2+2.png",
@@ -186,7 +189,7 @@ def test_a_small_colour_set_gets_the_lowest_rate_that_it_can_keep(tmp_path):
 def test_an_80_megapixel_picture_under_a_memory_cap_costs_at_most_its_row(own, tmp_path):
     Image.new("RGBA", (8900, 8900)).save(tmp_path / "large.png", compress_level=1)
     process = start(
-        "turing_jax.predict", f"--model={own}/run", "--format=csv", tmp_path, own / "pictures/=1+1"
+        TURING, "predict", f"--model={own}/run", "--format=csv", tmp_path, own / "pictures/=1+1"
     )
     resource.prlimit(process.pid, resource.RLIMIT_DATA, (1_500_000_000,) * 2)
     rows = list(csv.DictReader(finish(process).stdout.splitlines()))

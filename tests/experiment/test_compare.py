@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.helpers import command, tiny
+from tests.helpers import TURING, command, tiny
 from turing_jax.experiment.collation import read_runs
 from turing_jax.report.comparison import cells
 
@@ -21,9 +21,7 @@ def test_seeds_are_averaged_and_other_settings_are_not(tiny_run, tmp_path):
         edit(run / "config.json", seed=seed, train=tiny({"train.epochs": epochs}).train.to_dict())
         edit(run / "metrics.json", accuracy=accuracy)
     (tmp_path / "runs/unfinished").mkdir()
-    result = command(
-        "turing_jax.compare", f"--output={tmp_path}", "--time", *tmp_path.glob("runs/*")
-    )
+    result = command(TURING, "compare", f"--output={tmp_path}", "--time", *tmp_path.glob("runs/*"))
     assert result.returncode == 0, result.stderr
     assert "unfinished is no finished run" in result.stderr
     assert "| turing train.epochs=3 | 3 | 0.800 ± 0.100 |" in (tmp_path / "results.md").read_text()

@@ -116,7 +116,9 @@ def test_a_tpu_host_checks_its_python_and_rebuilds_its_environment(here, tpu):
 
 def test_tpu_training_outlives_the_link_and_is_found_again(here, tpu, monkeypatch):
     monkeypatch.setenv("PYTHON", "fake3.11")
-    link = subprocess.Popen(tpu, start_new_session=True, stdout=subprocess.DEVNULL)
+    # Under nohup the link would inherit an ignored SIGHUP, and never drop.
+    mortal = ["env", "--default-signal=HUP", *tpu]
+    link = subprocess.Popen(mortal, start_new_session=True, stdout=subprocess.DEVNULL)
     while not (here / "host/starts").exists() and link.poll() is None:
         time.sleep(0.02)
     os.killpg(link.pid, signal.SIGHUP)

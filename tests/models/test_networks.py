@@ -7,14 +7,14 @@ from safetensors.numpy import save_file
 
 from tests.helpers import tiny
 from turing_jax import TuringError
-from turing_jax.config import validate
+from turing_jax.models.backbones import backbone_of
 from turing_jax.models.convolution import plain_convolve
-from turing_jax.models.exits import Exit, default_positions, with_merged_exits
+from turing_jax.models.exits import Exit, default_positions
 from turing_jax.models.gp import GaussianProcess
 from turing_jax.models.layers import BatchNorm, ConvNorm
 from turing_jax.models.pretrained import load_pretrained, read_weights
 from turing_jax.models.resnet import LAYOUTS, Layout, ResNet
-from turing_jax.models.state import fold, get_arrays, set_mode, variables, with_arrays
+from turing_jax.models.state import fold, get_arrays, prepared, set_mode, variables, with_arrays
 from turing_jax.scoring.description import Description
 
 RNG = np.random.default_rng
@@ -149,7 +149,7 @@ def test_merging_an_exit_changes_no_output_and_spares_the_original():
     for variable in variables(branch.norm).values():
         variable.set_value(rng.uniform(0.5, 2, 8).astype(np.float32))
     branch.linear.bias.set_value(rng.standard_normal(8, np.float32))
-    merged, x = with_merged_exits(branch), rng.standard_normal((5, 8, 8, 3), np.float32)
+    merged, x = prepared(branch), rng.standard_normal((5, 8, 8, 3), np.float32)
 
     run = nnx.jit(lambda branch: branch(x).logits)
     np.testing.assert_allclose(run(merged), run(branch), atol=1e-5)
@@ -198,4 +198,4 @@ def test_a_frozen_backbone_is_never_bounded():
     frozen = {"method": "sngp", "model.freeze": True}
     assert not any(layer.spectral or layer.norm.bound for layer in layers_of(build(frozen)))
     with pytest.raises(TuringError, match="must be none with a frozen backbone"):
-        validate(tiny(frozen | {"model.spectral_norm": "all"}))
+        backbone_of(tiny(frozen | {"model.spectral_norm": "all"}))

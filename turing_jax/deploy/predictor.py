@@ -14,7 +14,7 @@ from turing_jax.data.arrays import read_numpy
 from turing_jax.data.cache import try_decoding
 from turing_jax.data.features import as_features
 from turing_jax.data.images import ClassName, Images
-from turing_jax.data.inputs import Input, as_inputs, is_path, list_inputs
+from turing_jax.data.inputs import Input, as_inputs, is_path
 from turing_jax.deploy.decisions import DECISIONS, Thresholds, thresholds
 from turing_jax.deploy.onnx_export import export_onnx
 from turing_jax.deploy.saved_model import SavedModel, load_model, save_model
@@ -123,10 +123,6 @@ class Predictor:
         """Write one ONNX file that holds these rates. With `any_size` it resizes by itself."""
         limits = thresholds(self.scorer.verdict, false_alarm_rate, error_rate, coverage)
         export_onnx(self.model, local_path(path), limits, any_size)
-
-    def check_rate(self, false_alarm_rate: float) -> None:
-        """Refuse a rate at which this model could flag nothing."""
-        thresholds(self.scorer.verdict, false_alarm_rate)
 
     def evaluate(
         self,
@@ -281,6 +277,3 @@ def load(
     `quick_start` answers the first image sooner on a CPU, and later ones more slowly.
     """
     return Predictor(load_model(local_path(path), backbone), batch_size, quick_start)
-
-
-__all__ = ["Input", "Prediction", "Predictor", "list_inputs", "load"]

@@ -97,6 +97,7 @@ def run(
 ) -> dict[str, Any]:
     """Bring the run in `workdir` up to date with `config`, and return its metrics."""
     validate(config)
+    backbone_of(config)
     detectors.named(config.posthoc.detectors)
     if config.method != SOLVED:
         method_class(config.method)

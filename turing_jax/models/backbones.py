@@ -107,6 +107,9 @@ def backbone_of(config: Config) -> Backbone:
         raise TuringError(f"model.pretrained: {model.backbone} has no published weights")
     if model.pretrained and row.stem not in ("", model.stem):
         raise TuringError(f"model.pretrained needs model.stem={row.stem}")
+    if (model.freeze or not row.boundable) and model.spectral_norm in ("first", "all"):
+        kind = "frozen" if model.freeze else model.backbone
+        raise TuringError(f"model.spectral_norm must be none with a {kind} backbone")
     return row
 
 

@@ -10,7 +10,7 @@ from flax import nnx
 from turing_jax.models.convolution import Maps
 from turing_jax.models.gp import GaussianProcess, HeadOutput, LinearHead
 from turing_jax.models.layers import BatchNorm, Linear
-from turing_jax.models.state import Fixed, Preparable, prepared
+from turing_jax.models.state import Fixed, Preparable
 
 Head = GaussianProcess | LinearHead
 
@@ -117,6 +117,3 @@ class Exit(Preparable):
 
     def prepare(self) -> None:
         self.merge()
-
-
-with_merged_exits = prepared  # its released name

@@ -5,12 +5,12 @@
 A class that the model lacks is named, and counted as unseen.
 """
 
-from turing_jax.runtime.process import Parser, run_command, tune
+from turing_jax.runtime.process import Parser, tune
 from turing_jax.runtime.storage import local_path
 
 
-def main(arguments: list[str] | None = None, name: str = "turing_jax.evaluate") -> None:
-    parser = Parser(name, __doc__)
+def main(arguments: list[str]) -> None:
+    parser = Parser("turing evaluate", __doc__)
     parser.add_argument("images", help="class folders, a CSV table of labels, or an .npz file")
     parser.add_model()
     parser.add_argument("--output", required=True, help="the folder for the results")
@@ -31,7 +31,3 @@ def main(arguments: list[str] | None = None, name: str = "turing_jax.evaluate") 
     ]
     figures = load(flags.model).evaluate(flags.images, ood=strays, output=output)
     print(f"{summary(figures)}\n\nReport: {output / 'report.html'}")
-
-
-if __name__ == "__main__":
-    run_command(main)

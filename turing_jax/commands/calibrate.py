@@ -6,12 +6,12 @@ With labels (class folders or a table), its probabilities and guarantees are res
 """
 
 from turing_jax.errors import TuringError
-from turing_jax.runtime.process import Parser, run_command, tune
+from turing_jax.runtime.process import Parser, tune
 from turing_jax.runtime.storage import local_path
 
 
-def main(arguments: list[str] | None = None, name: str = "turing_jax.calibrate") -> None:
-    parser = Parser(name, __doc__)
+def main(arguments: list[str]) -> None:
+    parser = Parser("turing calibrate", __doc__)
     parser.add_argument(
         "images", nargs="+", help="a folder, a CSV table, an .npz file, or pictures"
     )
@@ -29,7 +29,3 @@ def main(arguments: list[str] | None = None, name: str = "turing_jax.calibrate")
     site = load(flags.model).calibrate(flags.images if flags.images[1:] else flags.images[0])
     site.save(output)
     print(f"Wrote {output}, calibrated on {site.scorer.verdict.calibration_size} images")
-
-
-if __name__ == "__main__":
-    run_command(main)

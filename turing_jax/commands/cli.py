@@ -31,11 +31,8 @@ def main() -> None:
         print(f"turing {metadata.version('turing-jax')}")
     elif flags.command is None:
         parser.error(f"give a command: {', '.join(_COMMANDS)}")
-    elif flags.command == "train":
-        importlib.import_module("turing_jax.main").train(sys.argv[2:])
     else:
-        module = importlib.import_module(f"turing_jax.{flags.command}")
-        module.main(sys.argv[2:], f"turing {flags.command}")
+        importlib.import_module(f"turing_jax.commands.{flags.command}").main(sys.argv[2:])
 
 
 def entry() -> NoReturn:

@@ -6,12 +6,12 @@ Runs that differ only in their seed become one row: mean, standard deviation, nu
 The paper's figure stands beside ours where the setting is the paper's.
 """
 
-from turing_jax.runtime.process import Parser, run_command, tune
+from turing_jax.runtime.process import Parser, tune
 from turing_jax.runtime.storage import local_path
 
 
-def main(arguments: list[str] | None = None, name: str = "turing_jax.compare") -> None:
-    parser = Parser(name, __doc__)
+def main(arguments: list[str]) -> None:
+    parser = Parser("turing compare", __doc__)
     parser.add_argument("runs", nargs="+", type=local_path, help="run folders")
     parser.add_argument("--output", default="tables", help="default: tables/")
     parser.add_argument(
@@ -22,7 +22,3 @@ def main(arguments: list[str] | None = None, name: str = "turing_jax.compare") -
     from turing_jax.experiment.collation import read_runs, write_comparison
 
     print(write_comparison(read_runs(flags.runs, timed=flags.time), local_path(flags.output)))
-
-
-if __name__ == "__main__":
-    run_command(main)

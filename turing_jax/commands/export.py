@@ -3,11 +3,11 @@
 turing export --model=runs/pets --output=pets.onnx --any-size
 """
 
-from turing_jax.runtime.process import Parser, run_command
+from turing_jax.runtime.process import Parser
 
 
-def main(arguments: list[str] | None = None, name: str = "turing_jax.export") -> None:
-    parser = Parser(name, __doc__)
+def main(arguments: list[str]) -> None:
+    parser = Parser("turing export", __doc__)
     parser.add_model()
     parser.add_argument("--output", required=True, help="the .onnx file to write")
     parser.add_argument(
@@ -29,7 +29,3 @@ def main(arguments: list[str] | None = None, name: str = "turing_jax.export") ->
     else:
         takes = f"uint8 input of shape {('batch', *predictor.image_shape)}"
     print(f"Wrote {flags.output}, for {takes}")
-
-
-if __name__ == "__main__":
-    run_command(main)

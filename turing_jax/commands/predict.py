@@ -13,14 +13,14 @@ import warnings
 
 from turing_jax.errors import TuringError
 from turing_jax.report.verdicts import WRITERS, columns_of
-from turing_jax.runtime.process import Parser, collector_paused, note, run_command, tune
+from turing_jax.runtime.process import Parser, collector_paused, note, tune
 from turing_jax.runtime.storage import local_path, replacing
 
 _FEW = 8
 
 
-def _parse(arguments: list[str] | None, name: str) -> argparse.Namespace:
-    parser = Parser(name, __doc__)
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = Parser("turing predict", __doc__)
     parser.add_argument("inputs", nargs="+", help="pictures, folders, and .npy or .npz arrays")
     parser.add_model()
     parser.add_argument("--output", help="a .csv or .jsonl file (default: print)")
@@ -43,8 +43,8 @@ def _parse(arguments: list[str] | None, name: str) -> argparse.Namespace:
     return flags
 
 
-def main(arguments: list[str] | None = None, name: str = "turing_jax.predict") -> None:
-    flags = _parse(arguments, name)
+def main(arguments: list[str]) -> None:
+    flags = _parse(arguments)
     from tqdm import tqdm
 
     from turing_jax.data.inputs import list_inputs
@@ -87,7 +87,3 @@ def main(arguments: list[str] | None = None, name: str = "turing_jax.predict") -
         raise TuringError(
             f"{failures} of {count} inputs were not scored; the first: {first_failure}"
         )
-
-
-if __name__ == "__main__":
-    run_command(main)

@@ -1,0 +1,72 @@
+"""Make a model and a report from class folders, a folder of good examples, or a table.
+
+  turing train pets/ runs/pets
+
+Run it again after adding pictures: only the new ones are embedded. Any setting is changed with
+--config.NAME=VALUE; --print-config lists them.
+"""
+
+import argparse
+from pathlib import Path
+
+from turing_jax.config import flatten, load_config, override
+from turing_jax.runtime.process import Parser, tune
+from turing_jax.runtime.storage import local_path
+
+
+def parse(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, dict[str, str]]:
+    """Return the flags, and the settings that they change."""
+    parser.add_argument("--print-config", action="store_true", help="list the settings and exit")
+    parser.add_argument("--accelerator", action="store_true", help="refuse to run on a CPU")
+    hosts = parser.add_argument_group("several processes")
+    hosts.add_argument("--distributed", action="store_true", help="join a TPU slice or a Slurm job")
+    hosts.add_argument(
+        "--coordinator", metavar="HOST:PORT", help="elsewhere: where process 0 listens"
+    )
+    hosts.add_argument("--num-processes", type=int, help="with --coordinator: how many there are")
+    hosts.add_argument("--process-id", type=int, help="with --coordinator: this one, from 0")
+    flags, rest = parser.parse_known_args(arguments)
+    if len({flags.coordinator is None, flags.num_processes is None, flags.process_id is None}) > 1:
+        parser.error("--coordinator, --num-processes and --process-id go together")
+    settings = {}
+    while rest:
+        flag, equals, value = rest.pop(0).partition("=")
+        if not flag.startswith("--config."):
+            parser.error(f"unknown argument {flag}")
+        if not equals:
+            value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+        settings[flag.removeprefix("--config.")] = value
+    return flags, settings
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("turing train", __doc__)
+    parser.add_argument("data", help="a folder, a CSV table, an .npz file, or a known set")
+    parser.add_argument("workdir", nargs="?", help="the run's folder (default: runs/ and its name)")
+    parser.add_argument("--config", default="photos", help="another recipe (default: photos)")
+    flags, settings = parse(parser, arguments)
+    flags.workdir = flags.workdir or Path("runs") / local_path(flags.data).resolve().stem
+    start(flags, {"data.name": flags.data} | settings)
+
+
+def start(flags: argparse.Namespace, settings: dict[str, str]) -> None:
+    config = override(load_config(flags.config), settings)
+    if flags.print_config:
+        print("\n".join(f"{name}={value}" for name, value in flatten(config).items()))
+        return
+    workdir = local_path(flags.workdir or Path("runs") / Path(flags.config).stem)
+    tune(device_per_core=True)
+    from turing_jax.runtime import hosts
+    from turing_jax.runtime.devices import is_writer
+
+    if flags.distributed or flags.coordinator:
+        hosts.join(flags.coordinator, flags.num_processes, flags.process_id)
+    if flags.accelerator:
+        hosts.require_accelerator()
+
+    from turing_jax import experiment
+    from turing_jax.report.summary import summary
+
+    figures = experiment.run(config, workdir)
+    if is_writer():
+        print(f"{summary(figures)}\n\nReport: {workdir / 'report.html'}")
