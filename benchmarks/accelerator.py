@@ -23,9 +23,10 @@ from turing_jax.methods import METHODS
 from turing_jax.runtime.process import Parser, run_command
 from turing_jax.scoring.timing import alternate
 
-# The largest error, as a share of the length of the CPU's float32 result.
-_STEP_LIMITS = {"float32": 0.02, "bfloat16": 0.5}
-_SCORE_LIMIT, _RESUME_LIMIT = 0.01, 0.02
+# The largest error, as a share of the length of the CPU's float32 result. docs/runs.md has the
+# errors that were measured. bfloat16 turns a step, but hardly changes its length.
+STEP_LIMITS = {"float32": 0.02, "bfloat16": 0.35}
+LENGTH_LIMIT, SCORE_LIMIT, RESUME_LIMIT = 0.05, 0.01, 0.02
 
 Check = tuple[str, agreement.Arrays, agreement.Arrays, float]
 
@@ -41,25 +42,33 @@ def _process(**variables: str) -> ProcessPoolExecutor:
     return pool
 
 
+def step_checks(
+    method: str, dtype: str, found: agreement.Arrays, expected: agreement.Arrays
+) -> Iterator[Check]:
+    yield f"{method}: a step in {dtype}", found, expected, STEP_LIMITS[dtype]
+    ours, theirs = [{"length": np.r_[np.linalg.norm(each["update"])]} for each in (found, expected)]
+    yield f"{method}: its length", ours, theirs, min(LENGTH_LIMIT, STEP_LIMITS[dtype])
+
+
 def _checks(
     device: ProcessPoolExecutor, cpu: ProcessPoolExecutor, methods: list[str], folder: Path
 ) -> Iterator[Check]:
     for method in methods:
         expected = cpu.submit(agreement.one_step, method, "float32", folder / f"{method}-cpu")
-        for dtype, limit in _STEP_LIMITS.items():
+        for dtype in STEP_LIMITS:
             found = device.submit(agreement.one_step, method, dtype, folder / f"{method}-{dtype}")
-            yield f"{method}: a step in {dtype}", found.result(), expected.result(), limit
+            yield from step_checks(method, dtype, found.result(), expected.result())
         # Scoring is always in float32, so one method shows that for weights of either training.
-        for dtype in list(_STEP_LIMITS)[method != methods[0] :]:
+        for dtype in list(STEP_LIMITS)[method != methods[0] :]:
             run = folder / f"{method}-{dtype}-run"
             device.submit(agreement.make_run, method, dtype, run).result()
             ours, theirs = [each.submit(agreement.scores, run) for each in (device, cpu)]
             title = f"{method}: {len(ours.result())} scores after training in {dtype}"
-            yield title, ours.result(), theirs.result(), _SCORE_LIMIT
+            yield title, ours.result(), theirs.result(), SCORE_LIMIT
     ours, theirs = [each.submit(agreement.solved_scores) for each in (device, cpu)]
-    yield "a ViT and solved exits", ours.result(), theirs.result(), _SCORE_LIMIT
+    yield "a ViT and solved exits", ours.result(), theirs.result(), SCORE_LIMIT
     cut, whole = [device.submit(agreement.eight_steps, folder / str(s), s) for s in (True, False)]
-    yield "saved and resumed, against undisturbed", cut.result(), whole.result(), _RESUME_LIMIT
+    yield "saved and resumed, against undisturbed", cut.result(), whole.result(), RESUME_LIMIT
 
 
 def largest_error(found: agreement.Arrays, expected: agreement.Arrays) -> float:

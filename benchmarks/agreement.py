@@ -14,12 +14,13 @@ from turing_jax.data.augment import Augmentation
 from turing_jax.data.builtin import SOURCES
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
+from turing_jax.data.readers import Pictures
 from turing_jax.errors import Interrupted
 from turing_jax.models.state import get_arrays
 from turing_jax.runtime.devices import local_mesh, mesh_for
 from turing_jax.runtime.process import tune
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.embedding import Embedder
+from turing_jax.scoring.encoder import FrozenBackbone
 from turing_jax.scoring.inference import Pass
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
@@ -52,7 +53,7 @@ def _config(method: str, dtype: str) -> Config:
 def _change(config: Config, store: Checkpoints, images: int) -> np.ndarray:
     """How training on this many images moves all the weights, as one vector."""
     part = load_dataset(config).train.select(np.arange(images))
-    method = Description(config, [*range(7)], (8, 8, 1), (0.3,), (0.4,)).build_method()
+    method = Description(config, [*range(7)], Pictures((8, 8, 1)), (0.3,), (0.4,)).build_method()
     before = get_arrays(method)
     feed = Feed(part.images, part.labels, config, mesh_for(config.train.batch_size))
     train(method, feed, Augmentation(True, 1, 2, (0.3,), (0.4,)), config, store)
@@ -91,13 +92,15 @@ def make_run(method: str, dtype: str, folder: Path) -> None:
 def scores(folder: Path) -> Arrays:
     split = SOURCES["digits"].read("test")
     assert split is not None
-    return turing_jax.load(folder).scores(split.pixels)
+    return turing_jax.load(folder).scores(split.images[:])
 
 
 def solved_scores() -> Arrays:
     """A narrow ViT's embeddings of noise, and the scores of exits that are solved on them."""
     config = override(load_config("photos"), {"model.width": 64})
-    embedder = Embedder(Description(config, [0], (28, 28, 3), (0.5,) * 3, (0.25,) * 3))
+    embedder = FrozenBackbone(
+        Description(config, [0], Pictures((28, 28, 3)), (0.5,) * 3, (0.25,) * 3)
+    )
     pixels = np.random.default_rng(0).integers(0, 256, (128, 28, 28, 3), np.uint8)
     found = Pass(embedder, ["embedding"], 32, local_mesh())(Images(pixels))
     model = turing_jax.fit_features(found["embedding"][:96], np.arange(96) % 3)

@@ -16,7 +16,7 @@ from scipy.stats import spearmanr
 
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.ood import load_ood
-from turing_jax.deploy.saved_model import load_model
+from turing_jax.deploy.saved_model import load_contents
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.posthoc.detectors import DETECTORS
 from turing_jax.posthoc.detectors.base import Setup
@@ -25,7 +25,7 @@ from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, tune
 from turing_jax.scoring.inference import Pass
-from turing_jax.scoring.scorer import Scorer
+from turing_jax.scoring.network import Network
 
 _TRAINING_IMAGES, _SCORED_IMAGES = 5000, 1000
 
@@ -64,13 +64,13 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     folder = parser.parse_args().run
     tune(device_per_core=True)
-    config, scorer = read_run(folder)[0], load_model(folder).scorer
-    assert isinstance(scorer, Scorer)
-    dataset, run = load_dataset(config), Pass(scorer, ["features"], 64, local_mesh())
-    sets = [dataset.test.images, *(p[0].load() for p in load_ood(config, dataset).values())]
+    config, network = read_run(folder)[0], load_contents(folder).scorer.head
+    assert isinstance(network, Network)
+    dataset, run = load_dataset(config), Pass(network, ["features"], 64, local_mesh())
+    sets = [dataset.test.images, *(p[0].load().images for p in load_ood(config, dataset).values())]
     x = np.concatenate([run(each.select(slice(_SCORED_IMAGES)))["features"] for each in sets])
     train = run(dataset.train.images.select(slice(_TRAINING_IMAGES)))["features"]
-    labels, layer = dataset.train.labels[:_TRAINING_IMAGES], scorer.last_layer()
+    labels, layer = dataset.train.labels[:_TRAINING_IMAGES], network.last_layer()
 
     def head(features: Any) -> Any:
         return features @ layer["weights"] + layer["bias"]

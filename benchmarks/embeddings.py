@@ -10,11 +10,12 @@ from transformers import AutoModel
 
 from turing_jax.config import load_config, override
 from turing_jax.data.images import Images
+from turing_jax.data.readers import Pictures
 from turing_jax.models.backbones import BACKBONES, load_weights
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import run_command
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.embedding import Embedder
+from turing_jax.scoring.encoder import FrozenBackbone
 from turing_jax.scoring.inference import Pass
 
 
@@ -22,9 +23,10 @@ from turing_jax.scoring.inference import Pass
 def largest_difference(name: str, side: int) -> float:
     """Over two photos, all four exits, the class token and the patches' mean."""
     row, config = BACKBONES[name], override(load_config("photos"), {"model.backbone": name})
-    description = Description(config, [0], (side, side, 3), row.mean, row.std)
-    pixels = np.stack(list(map(description.preprocessing, load_sample_images().images)))
-    embedder = Embedder(description)
+    reader = Pictures((side, side, 3), "bicubic")
+    description = Description(config, [0], reader, row.mean, row.std)
+    pixels = np.stack(list(map(reader, load_sample_images().images)))
+    embedder = FrozenBackbone(description)
     load_weights(config, [embedder.backbone])
     ours = Pass(embedder, ["embedding"], 2, local_mesh(1))(Images(pixels))["embedding"]
 

@@ -2,16 +2,12 @@
 
   python -m benchmarks.guarantees runs/turing --calibration 2500 --error-rate 0.02
 
-It splits the run's test images, or its left-out values if it has no test split. The sets are
-compared with MAPIE's, which needs the extra `peers`.
+It splits the run's test images, or its left-out values if it has no test split.
 """
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from mapie.classification import SplitConformalClassifier
-from sklearn.base import BaseEstimator, ClassifierMixin
 
 import turing_jax
 from turing_jax.data.dataset import load_dataset
@@ -22,34 +18,10 @@ from turing_jax.runtime.process import Parser, run_command, tune
 _COVERAGE, _FOR_COVERAGE = 0.9, 500
 
 
-class _Given(ClassifierMixin, BaseEstimator):
-    """A classifier whose inputs are its probabilities."""
-
-    def fit(self, x: np.ndarray, _: Any = None) -> "_Given":
-        self.classes_ = np.arange(x.shape[1])
-        return self
-
-    def predict_proba(self, x: np.ndarray) -> np.ndarray:
-        return x
-
-    def predict(self, x: np.ndarray) -> np.ndarray:
-        return x.argmax(1)
-
-
-def agreement_with_mapie(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    p = probabilities.astype(np.float64)
-    p /= p.sum(1, keepdims=True)
-    held, fresh = p[:_FOR_COVERAGE], p[_FOR_COVERAGE:]
-    peer = SplitConformalClassifier(_Given().fit(p), _COVERAGE, "lac", prefit=True)
-    sets = peer.conformalize(held, labels[:_FOR_COVERAGE]).predict_set(fresh)[1][..., 0]
-    truth = held[np.arange(_FOR_COVERAGE), labels[:_FOR_COVERAGE]]
-    return (sets == (fresh >= guarantees.least_probability(truth, _COVERAGE))).all(1).mean()
-
-
 def report(held: guarantees.Labelled, size: int, error_rate: float, splits: int) -> str:
     """The images stand for the population: each calibration set is drawn from them with
     replacement, so that the true error of any threshold is known exactly."""
-    doubt, wrong, truth, p_value = held
+    doubt, wrong, truth, p_value, _ = held
     rng, rows = np.random.default_rng(0), []
     for _ in range(splits):
         drawn = rng.integers(0, len(doubt), size)
@@ -58,9 +30,11 @@ def report(held: guarantees.Labelled, size: int, error_rate: float, splits: int)
         used = drawn[kept[drawn]]
         taken = kept & (doubt < guarantees.acceptance(doubt[used], wrong[used], error_rate)[0])
         order = rng.permutation(len(doubt))
-        least = guarantees.least_probability(truth[order[:_FOR_COVERAGE]], _COVERAGE)
+        own = guarantees.Labelled(*(column[order[:_FOR_COVERAGE]] for column in held))
+        least = guarantees.least_probabilities(own, int(held.label.max()) + 1, _COVERAGE)
+        covered = truth >= least[held.label.astype(int)]
         exceeded = wrong[taken].sum() > error_rate * taken.sum()
-        rows.append([taken.mean(), exceeded, (truth[order[_FOR_COVERAGE:]] >= least).mean()])
+        rows.append([taken.mean(), exceeded, covered[order[_FOR_COVERAGE:]].mean()])
     accepted, exceeded, covered = np.mean(rows, axis=0)
     return (
         f"{splits} calibration sets of {size} from {len(doubt)} images, error rate {error_rate:g}: "
@@ -83,11 +57,10 @@ def main() -> None:
     found = model.predict(part.images[:])
     truth = found.probabilities[np.arange(len(part)), part.labels]
     wrong = found.class_index != part.labels
-    held = guarantees.Labelled(1 - found.confidence, wrong, truth, found.p_value)
+    held = guarantees.Labelled(1 - found.confidence, wrong, truth, found.p_value, part.labels)
     held = held if len(dataset.test) else model.scorer.verdict.labelled_images()
     for error_rate in flags.error_rate:
         print(report(held, flags.calibration, error_rate, flags.splits))
-    print(f"Sets equal to MAPIE's: {agreement_with_mapie(found.probabilities, part.labels):.2%}")
 
 
 if __name__ == "__main__":

@@ -18,20 +18,22 @@ from flax import nnx
 from benchmarks.workers import Job, peak_megabytes
 from turing_jax.config import base_config, override
 from turing_jax.data.augment import Augmentation
-from turing_jax.data.dataset import Dataset, Part
+from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
 from turing_jax.data.ood import OodPart
-from turing_jax.deploy.predictor import VERDICT_OUTPUTS
+from turing_jax.data.readers import Pictures
+from turing_jax.data.samples import Samples, Source
+from turing_jax.deploy.model import VERDICT_OUTPUTS
 from turing_jax.models.layers import ConvNorm
 from turing_jax.models.resnet import LAYOUTS
 from turing_jax.posthoc.verdict import SCORE
 from turing_jax.runtime.devices import local_mesh, make_mesh, mesh_for, on_cpu
 from turing_jax.runtime.process import tune
-from turing_jax.scoring import fitting
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.evaluation import Judge, evaluate
 from turing_jax.scoring.inference import Pass
-from turing_jax.scoring.scorer import Scorer
+from turing_jax.scoring.network import Network
+from turing_jax.scoring.scorer import build_scorer
 from turing_jax.scoring.timing import one_batch, plain_network
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
@@ -43,13 +45,13 @@ MEAN, STD = (0.5,) * 3, (0.25,) * 3
 
 def _describe(backbone: str, settings: dict[str, Any]) -> Description:
     config = override(base_config(), {"model.backbone": backbone, **settings})
-    return Description(config, list(range(CLASSES)), SHAPE, MEAN, STD)
+    return Description(config, list(range(CLASSES)), Pictures(SHAPE), MEAN, STD)
 
 
-def _random_part(count: int) -> Part:
+def _random_part(count: int) -> Samples:
     rng = np.random.default_rng(count)
     pixels = rng.integers(0, 256, (count, *SHAPE), np.uint8)
-    return Part(Images(pixels), rng.integers(0, CLASSES, count), None)
+    return Samples(Images(pixels), rng.integers(0, CLASSES, count))
 
 
 def _facts(backbone: str, method: Any) -> dict[str, Any]:
@@ -120,13 +122,14 @@ def predicting(backbone: str, batch_size: int) -> Job:
     tune(device_per_core=False)
     description = _describe(backbone, {})
     method = description.build_method()
-    facts, scorer = _facts(backbone, method), Scorer(method, description)
+    facts, scorer = _facts(backbone, method), build_scorer(description, method=method)
+    assert isinstance(network := scorer.head, Network)
     # Fitted arrays at their real sizes; their values do not affect the time.
-    for head in scorer.gp_heads().values():
+    for head in network.gp_heads().values():
         head.set_covariance_root(np.eye(head.phases.shape[0], dtype=np.float32))
     scorer.verdict.state.put(calibration=np.zeros(2500))
     sample = Pass(scorer, ["statistics"], 1, local_mesh(1)).batches(_random_part(1).images)
-    for density, x in zip(scorer.densities, next(sample)[1]["statistics"], strict=True):
+    for density, x in zip(network.densities, next(sample)[1]["statistics"], strict=True):
         density.put(origin=x[0], whitener=np.eye(x.size), centres=np.ones((CLASSES, x.size)))
     shape = (batch_size, *SHAPE)
     calls = {
@@ -144,13 +147,15 @@ def later_stages(counts: tuple[int, ...]) -> Job:
     config, mesh = description.config, make_mesh(jax.devices())
 
     def stages(count: int) -> float:
-        parts = [_random_part(size) for size in (count * 9 // 10, count // 10, count // 2)]
-        dataset = Dataset(description.class_names, parts[0], parts[1], parts[2], parts[2].images)
-        scorer = Scorer(description.build_method(), description)
-        fitting.fit(scorer, dataset, config, mesh)
-        ood = {"noise": [OodPart("", dataset.unseen)]}
-        judge, test = Judge(scorer, config.eval.batch_size, mesh), dataset.test
-        evaluate(judge, judge(test.images, "", test.labels), test.labels, dataset.class_names, ood)
+        parts = {"train": _random_part(count), "test": _random_part(count // 2)}
+        dataset, scorer = load_dataset(config, Source(parts.get)), build_scorer(description)
+        encode, test = scorer.encoder.for_samples(config.eval.batch_size), dataset.test
+        scorer.fit(dataset, config, encode)
+        judge, ood = (
+            Judge(scorer, encode, config.eval.batch_size, mesh),
+            {"noise": [OodPart("", test)]},
+        )
+        evaluate(judge, judge(test, ""), test, dataset.class_names, ood)
         return peak_megabytes()
 
     return Job({str(count): partial(stages, count) for count in counts})

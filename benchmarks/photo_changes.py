@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageFilter
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 Change = Callable[[Image.Image], Image.Image]
 
@@ -41,7 +41,8 @@ def other_camera(picture: Image.Image) -> Image.Image:
 HARMLESS: dict[str, Change] = {
     "JPEG quality 60": partial(resaved, quality=60),
     "10% brighter": partial(exposed, factor=1.1),
-    "resized bilinearly": lambda picture: picture.resize((224, 224), Image.Resampling.BILINEAR),
+    "resized bilinearly": lambda picture: picture.resize((266, 200), Image.Resampling.BILINEAR),
+    "squashed to a square": lambda picture: picture.resize((224, 224), Image.Resampling.BILINEAR),
 }
 HARMFUL: dict[str, Change] = {
     "noise of 40 levels": partial(noisy, levels=40),
@@ -49,6 +50,8 @@ HARMFUL: dict[str, Change] = {
     "a tenth of the light": partial(exposed, factor=0.1),
 }
 COPIES: list[Change] = [
-    partial(resaved, quality=quality, scale=scale)
-    for quality, scale in ((90, 0.9), (75, 0.75), (60, 1.0), (80, 0.5))
+    partial(resaved, quality=60, scale=0.75),
+    ImageOps.mirror,
+    lambda picture: picture.rotate(12, Image.Resampling.BILINEAR),
+    partial(exposed, factor=1.25),
 ]

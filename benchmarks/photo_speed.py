@@ -12,18 +12,18 @@ from sklearn.datasets import load_sample_images
 
 from benchmarks.workers import Job
 from turing_jax.config import load_config
+from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
 from turing_jax.data.pictures import Preprocessing
-from turing_jax.deploy.predictor import Predictor
-from turing_jax.deploy.saved_model import SavedModel
-from turing_jax.models.backbones import backbone_of, load_weights
+from turing_jax.data.readers import Pictures
+from turing_jax.data.vectors import Vectors
+from turing_jax.deploy.model import Model
+from turing_jax.models.backbones import backbone_of
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import tune
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.embedding import embedding_batch
-from turing_jax.scoring.fitting import fit_solved
 from turing_jax.scoring.inference import Pass
-from turing_jax.scoring.solved import SolvedScorer
+from turing_jax.scoring.scorer import build_scorer
 
 SHAPE, TRAINED_ON = (224, 224, 3), 600
 
@@ -38,18 +38,17 @@ def write_photos(folder: Path, count: int, size: tuple[int, int]) -> list[str]:
     return paths
 
 
-def _model() -> SavedModel:
+def _model() -> Model:
     """The real backbone, under exits solved on noise: their values do not affect the time."""
     config = load_config("photos")
     row = backbone_of(config)
-    description = Description(config, [*range(6)], SHAPE, row.mean, row.std, shrink=True)
-    scorer, rows = SolvedScorer(description), np.arange(TRAINED_ON)
-    assert scorer.embedder is not None
-    load_weights(config, [scorer.embedder.backbone])
-    size = sum(np.prod(shape) for shape in scorer.shapes)
-    embeddings = np.random.default_rng(0).standard_normal((TRAINED_ON, size), np.float32)
-    fit_solved(scorer, embeddings, rows % 6, config, rows, rows)
-    return SavedModel(description, scorer, "")
+    description = Description(config, [*range(6)], Pictures(SHAPE, "bicubic"), row.mean, row.std)
+    scorer = build_scorer(description)
+    scorer.encoder.load_weights(config)
+    embeddings = np.random.default_rng(0).standard_normal((TRAINED_ON, 4 * 2 * 384), np.float32)
+    dataset = load_dataset(config, Vectors.source(embeddings, np.arange(TRAINED_ON) % 6))
+    scorer.fit(dataset, config, lambda samples, _: samples.images)
+    return Model(description, scorer, dataset.seen)
 
 
 def _noise(count: int) -> np.ndarray:
@@ -67,25 +66,22 @@ def _warmed(
 def many(paths: list[str]) -> Job:
     tune(device_per_core=True)
     model = _model()
-    assert isinstance(model.scorer, SolvedScorer) and model.scorer.embedder is not None
-    embed = Pass(model.scorer.embedder, ["embedding"], embedding_batch(32), local_mesh())
+    embed = Pass(
+        model.scorer.encoder, ["embedding"], model.scorer.encoder.batch_size(32), local_mesh()
+    )
     embedding = partial(embed, Images(_noise(len(paths))))
-    return _warmed({"embed": embedding, "files": partial(Predictor(model).predict, paths)})
+    return _warmed({"embed": embedding, "files": partial(model.predict, paths)})
 
 
 def one() -> Job:
     tune(device_per_core=False)
     model = _model()
-    assert isinstance(model.scorer, SolvedScorer) and model.scorer.embedder is not None
-    predictor, plain = (
-        Predictor(model),
-        Pass(model.scorer.embedder, ["embedding"], 1, local_mesh(1)),
-    )
+    plain = Pass(model.scorer.encoder, ["embedding"], 1, local_mesh(1))
     return _warmed(
         {
             "plain": partial(plain, Images(_noise(1))),
-            "one": partial(predictor.predict, _noise(1)),
-            "batch": partial(predictor.predict, _noise(32)),
+            "one": partial(model.predict, _noise(1)),
+            "batch": partial(model.predict, _noise(32)),
         }
     )
 
@@ -93,7 +89,7 @@ def one() -> Job:
 def large_jpeg() -> Job:
     folder = tempfile.TemporaryDirectory()
     (path,) = write_photos(Path(folder.name), 1, (4000, 3000))
-    ours = Preprocessing(SHAPE, "bicubic", shrink=True)
+    ours = Preprocessing(SHAPE, "bicubic")
     return _warmed({"ours": lambda: (ours(path), folder), "full": lambda: Image.open(path).load()})
 
 
@@ -102,7 +98,7 @@ def in_onnxruntime(count: int) -> Job:
     import onnxruntime
 
     with tempfile.TemporaryDirectory() as folder:
-        Predictor(_model()).export(f"{folder}/model.onnx")
+        _model().export(f"{folder}/model.onnx")
         session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
     batches = np.split(_noise(count), count // 4)
     calls = {"embed": lambda: [session.run(None, {"pixels": each}) for each in batches]}

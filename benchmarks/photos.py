@@ -4,42 +4,45 @@
   python -m benchmarks.photos waste/ --sections pairs changes
 
 The folder has train/ and test/, with the same six classes. Every picture goes through the product's
-own preprocessing, copy search and fit. Embeddings are cached, so only the first run is slow.
+own reader, copy search and fit. Embeddings are cached, so only the first run is slow.
 """
 
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from flax import nnx
 
 from benchmarks.photo_changes import COPIES, HARMFUL, HARMLESS, Change, other_camera
 from benchmarks.plain_recipe import PlainRecipe
 from turing_jax import metrics
-from turing_jax.config import load_config
-from turing_jax.data.copies import picture_copies
+from turing_jax.config import load_config, override
+from turing_jax.data.dataset import load_dataset
+from turing_jax.data.decoding import decoded
 from turing_jax.data.folders import read_folder
 from turing_jax.data.images import Images
 from turing_jax.data.pictures import read_picture
+from turing_jax.data.readers import Pictures
+from turing_jax.data.samples import Samples, Source
 from turing_jax.data.sources import open_source
-from turing_jax.models.backbones import backbone_of, load_weights
+from turing_jax.models.backbones import backbone_of
 from turing_jax.posthoc.drift import bounded, drifted_source
-from turing_jax.posthoc.verdict import SCORE, Findings
+from turing_jax.posthoc.held import Findings, Held
+from turing_jax.posthoc.verdict import SCORE
 from turing_jax.report.tables import Table, as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, tune
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.embedding import Embedder, Embeddings
-from turing_jax.scoring.fitting import fit_solved
 from turing_jax.scoring.inference import Batch, Pass, gathered
-from turing_jax.scoring.solved import SolvedScorer
+from turing_jax.scoring.scorer import Scorer, build_scorer
 
 _PAIRS, _SPLITS, _RATE = ((0, 1), (2, 3), (4, 5)), 10, 0.05
 
 
 class Set(NamedTuple):
     pixels: np.ndarray
+    sizes: np.ndarray
     embeddings: np.ndarray
     labels: np.ndarray
 
@@ -52,23 +55,25 @@ def _joined(sets: Iterable[Set]) -> Set:
 
 
 class Bench:
-    def __init__(self, folder: Path) -> None:
-        self.config = load_config("photos")
-        description = self._describe(1)
-        embedder = Embedder(description)
-        load_weights(self.config, [embedder.backbone])
-        self.preprocess = description.preprocessing
-        self.embed = Embeddings(embedder, description.image_shape, self.config.eval.batch_size)
-        self.entries = read_folder(folder).splits
-        self.train, self.test = self.photos("train"), self.photos("test")
+    def __init__(self, folder: Path, square: bool = False) -> None:
+        self.folder, self.entries = folder, read_folder(folder).splits
+        self.config = override(load_config("photos"), {"data.name": folder})
+        reader = Pictures((224, 224, 3), "bicubic") if square else load_dataset(self.config).reader
+        assert isinstance(reader, Pictures)
+        self.reader, encoder = reader, self._scorer(reader, 1).encoder
+        encoder.load_weights(self.config)
+        self.encode = encoder.for_samples(self.config.eval.batch_size, owner=folder.absolute())
+        if not square:
+            self.train, self.test = self.photos("train"), self.photos("test")
 
-    def _describe(self, classes: int) -> Description:
+    def _scorer(self, reader: Pictures, classes: int) -> Scorer:
         row = backbone_of(self.config)
-        return Description(self.config, [*range(classes)], (224, 224, 3), row.mean, row.std)
+        description = Description(self.config, [*range(classes)], reader, row.mean, row.std)
+        return build_scorer(description, detectors=())
 
     def of(self, pictures: Iterable[Any], labels: Any) -> Set:
-        pixels = np.stack(list(map(self.preprocess, pictures)))
-        return Set(pixels, self.embed(Images(pixels)), np.asarray(labels))
+        pixels, sizes = decoded(list(pictures), self.reader)
+        return Set(pixels, sizes, self.encode(Samples(Images(pixels)), "")[:], np.asarray(labels))
 
     def photos(self, role: str, change: Change = lambda picture: picture) -> Set:
         entries = self.entries[role]
@@ -76,21 +81,21 @@ class Bench:
         return self.of((change(read_picture(entry.item)) for entry in entries), labels)
 
     def published(self, name: str, role: str, count: int) -> Set:
-        split = open_source(name, None).read(role)
-        assert split is not None and split.labels is not None
-        return self.of(split.pixels[:count], split.labels[:count])
+        split = open_source(name).read(role)
+        assert split is not None
+        return self.of(split.images[:count], split.labels[:count])
 
-    def fit(self, train: Set) -> tuple[SolvedScorer, Findings]:
-        scorer = SolvedScorer(self._describe(train.labels.max() + 1), detectors=())
-        scorer.embedder = None  # it is given embeddings only
-        same = picture_copies([Images(train.pixels)], train.labels)[1]
-        left_out = fit_solved(scorer, train.embeddings, train.labels, self.config, same, same)
-        return scorer, left_out.findings
+    def fit(self, train: Set) -> tuple[Scorer, Held]:
+        samples = Samples(Images(train.pixels), train.labels, sizes=train.sizes)
+        with warnings.catch_warnings(action="ignore"):
+            dataset = load_dataset(self.config, Source({"train": samples}.get, reader=self.reader))
+            scorer = self._scorer(self.reader, len(dataset.class_names)).of_encoded()
+            return scorer, scorer.fit(dataset, self.config, self.encode)[0]
 
 
-def _judged(scorer: SolvedScorer, images: Set) -> Batch:
+def _judged(scorer: Scorer, images: Set) -> Batch:
     wanted = (*Findings._fields, SCORE + "fused", "p_value", "evidence")
-    found = Pass(scorer, wanted, 128, local_mesh())(images.embeddings)
+    found = Pass(scorer, wanted, 128, local_mesh())(Images(images.embeddings))
     return found | {"flagged": scorer.verdict.flagged(found["p_value"], _RATE)}
 
 
@@ -100,14 +105,15 @@ def _against_plain(bench: Bench, train: Set, test: Set, strays: dict[str, Set]) 
     inside, outside = _judged(scorer, test), [_judged(scorer, each) for each in strays.values()]
 
     def tokens(images: Set) -> np.ndarray:
-        return scorer.split(images.embeddings)[-1][:, 0]
+        return images.embeddings[:, -768:-384]  # the last exit's first part
 
     def aurocs(inner: np.ndarray, outer: Iterable[np.ndarray]) -> list[float]:
         return [metrics.detection(inner, each)["auroc"] for each in outer]
 
     fused = aurocs(inside[SCORE + "fused"], (each[SCORE + "fused"] for each in outside))
     flagged = [each["flagged"].mean() for each in (*outside, inside)]
-    rows = {"photos": [(inside["prediction"] == test.labels).mean(), *fused, *flagged]}
+    right = np.unique(train.labels)[inside["prediction"]] == test.labels
+    rows = {"photos": [right.mean(), *fused, *flagged]}
     plain = PlainRecipe(tokens(train), train.labels)
     accuracy = plain.classifier.score(tokens(test), test.labels)
     of_strays = [plain.scores(tokens(each)) for each in strays.values()]
@@ -136,9 +142,11 @@ def pairs(bench: Bench) -> Table:
 
 def rate(bench: Bench) -> Table:
     everything = _joined([bench.train, bench.test])
-    copies = [_joined(bench.photos(role, c) for role in ("train", "test")) for c in COPIES]
+    variants = {"as they are": [], "with four copies of each": COPIES}
     table = [[f"flagged, {_SPLITS} random splits", "mean", "least", "most"]]
-    for name, sets in {"as they are": [everything], "five copies": [everything, *copies]}.items():
+    for name, kinds in variants.items():
+        sets = [everything]
+        sets += [_joined(bench.photos(role, kind) for role in ("train", "test")) for kind in kinds]
         shares = []
         for seed in range(_SPLITS):
             order = np.random.default_rng(seed).permutation(len(everything.labels))
@@ -164,8 +172,10 @@ def labels(bench: Bench) -> Table:
         rng, given = np.random.default_rng(seed), bench.train.labels.copy()
         swapped = rng.permutation(count)[: round(0.05 * count)]
         given[swapped] = (given[swapped] + rng.integers(1, 6, len(swapped))) % 6
-        belief = np.asarray(bench.fit(bench.train._replace(labels=given))[1].belief)
-        top = np.argsort(belief[np.arange(count), given] - belief.max(1))[: len(swapped)]
+        held = bench.fit(bench.train._replace(labels=given))[1]
+        belief, rows = np.asarray(held.findings.belief), held.samples.images.rows
+        margins = belief[np.arange(len(rows)), given[rows]] - belief.max(1)
+        top = rows[np.argsort(margins)[: len(swapped)]]
         found.append(np.isin(swapped, top).mean())
     figures = (f"{f(found):.1%}" for f in (np.mean, np.min))
     return [["5% of labels swapped, 5 seeds", "mean", "least"], ["found at the top", *figures]]
@@ -192,8 +202,9 @@ def camera(bench: Bench) -> Table:
             table[-1].append(f"{np.mean([source is not None for source in reported]):.1%}")
     findings, shares = Findings.of(found), []
     for _ in range(30):
-        verdict, order = nnx.clone(scorer.verdict), rng.permutation(count)
-        verdict.fit_and_calibrate(findings.raw_evidence[order[:150]])
+        verdict, order, alone = scorer.verdict, rng.permutation(count), np.arange(150)
+        site = Samples(Images(alone[:, None]), np.full(150, -1), groups=alone, copies=alone)
+        verdict.fit(Held(findings.select(order[:150]), site))
         rest = gathered(verdict.batches(findings.select(order[150:])), count - 150)
         shares.append(verdict.flagged(rest["p_value"], _RATE).mean())
     before, after = found["flagged"].mean(), np.mean(shares)
@@ -204,6 +215,7 @@ def camera(bench: Bench) -> Table:
 
 
 def cifar10(bench: Bench) -> Table:
+    bench = Bench(bench.folder, square=True)
     strays = {name: bench.published(name, "test", 1000) for name in ("cifar100", "svhn")}
     sets = bench.published("cifar10", "train", 1500), bench.published("cifar10", "test", 1000)
     return _table("CIFAR-10, 1,500 images", strays, [_against_plain(bench, *sets, strays)])

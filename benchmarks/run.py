@@ -36,9 +36,14 @@ def _spread(values: np.ndarray, digits: int) -> str:
     return f"{middle} ({low} to {high})"
 
 
+def _ratio(values: np.ndarray, others: np.ndarray) -> str:
+    """Of the two medians, so that it agrees with the figures that are printed beside it."""
+    return f"{np.median(values) / np.median(others):.3g}"
+
+
 def _rounds(flags: argparse.Namespace, seconds_each: float) -> int:
     # Enough for the median to pass over the first rounds, and one with a checkpoint.
-    return int(np.clip(flags.seconds / seconds_each, 9, 300))
+    return int(np.clip(flags.seconds / seconds_each, 15, 300))
 
 
 def _seconds(worker: Worker, name: str = "run") -> float:
@@ -69,7 +74,7 @@ def training(flags: argparse.Namespace) -> Table:
                     backbone,
                     worker.facts["library"],
                     _spread(rates, 1),
-                    _spread(seconds["theirs"] / seconds[name], 2) if name == "ours" else "1",
+                    _ratio(seconds["theirs"], seconds[name]),
                     f"{worker.facts['first_call_seconds']:.0f}",
                     f"{worker.finish():.0f}",
                     f"{share:.0%} of {peak_rate / 1e9:.0f} GFLOP/s",
@@ -87,14 +92,10 @@ def prediction(flags: argparse.Namespace) -> Table:
         rivals = {name: partial(ours, name) for name in ("plain", "turing", "fused")}
         seconds = alternate(rivals, _rounds(flags, 3 * _seconds(ours, "plain")))
         # Apart, since PyTorch's threads spin after a call and would slow whichever came next.
-        pair = alternate(
-            {"plain": rivals["plain"], "theirs": theirs}, max(2, len(seconds["plain"]) // 3)
-        )
-        rows = {name: (values, seconds["plain"]) for name, values in seconds.items()}
-        for name, (own, plain) in (
-            rows | {"turing in PyTorch": (pair["theirs"], pair["plain"])}
-        ).items():
-            table.append([name, str(batch_size), _spread(1e3 * own, 1), _spread(own / plain, 3)])
+        seconds |= alternate({"turing in PyTorch": theirs}, len(seconds["plain"]))
+        for name, own in seconds.items():
+            ratio = _ratio(own, seconds["plain"])
+            table.append([name, str(batch_size), _spread(1e3 * own, 1), ratio])
         ours.finish()
         theirs.finish()
     return table
@@ -131,7 +132,7 @@ def photos(flags: argparse.Namespace) -> Table:
             seconds = alternate(rivals, _rounds(flags, 3 * _seconds(workers[0], call)))
             ours = next(iter(seconds.values()))
             for name, each in seconds.items():
-                table.append([title, name, _spread(count / each, 1), _spread(each / ours, 2)])
+                table.append([title, name, _spread(count / each, 1), _ratio(each, ours)])
     for worker in workers:
         worker.finish()
     return table
@@ -147,7 +148,7 @@ def requests(flags: argparse.Namespace) -> Table:
     ):
         rivals = {name: partial(worker, name) for name in (own, other)}
         seconds = alternate(rivals, _rounds(flags, 4 * _seconds(worker, other)))
-        ratio = _spread(seconds[own] / seconds[other], 3)
+        ratio = _ratio(seconds[own], seconds[other])
         table.append([title, _spread(1e3 * seconds[own], 0), against, ratio])
     one.finish()
     jpeg.finish()

@@ -11,5 +11,5 @@ from turing_jax.config import Config, base_config
 
 def get_config() -> Config:
     config = base_config()
-    config.data.ood = "svhn,cifar100"
+    config.data.update(ood="svhn,cifar100", flip=True)
     return config

@@ -10,5 +10,5 @@ from turing_jax.config import Config, base_config
 
 def get_config() -> Config:
     config = base_config()
-    config.data.update(name="cifar100", ood="svhn,cifar10")
+    config.data.update(name="cifar100", ood="svhn,cifar10", flip=True)
     return config

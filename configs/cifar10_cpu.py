@@ -11,6 +11,6 @@ def get_config() -> Config:
     config.model.backbone = "resnet14"
     # At the default of 1 the heads need more than six epochs to get going.
     config.gp.length_scale = 6.0
-    config.data.update(ood="svhn,cifar100", crop=1, cutout=0)
+    config.data.update(ood="svhn,cifar100", flip=True, crop=1, cutout=0)
     config.train.update(epochs=6, batch_size=64, learning_rate=0.15, schedule="linear", warmup=0.15)
     return config

@@ -11,6 +11,6 @@ def get_config() -> Config:
     config.model.backbone = "resnet14"
     config.gp.length_scale = 6.0
     config.data.update(name="digits", ood="digits_unseen,photo_patches", holdout=0.2)
-    config.data.update(flip=False, crop=0, cutout=0)
+    config.data.update(crop=0, cutout=0)
     config.train.update(epochs=10, batch_size=32, learning_rate=0.1, schedule="linear", warmup=0.15)
     return config

@@ -11,6 +11,6 @@ def get_config() -> Config:
     config = base_config()
     config.method = "solved"
     config.model.update(backbone="dinov2_small", pretrained="auto", freeze=True)
-    config.data.update(name="", image_size=224, resize="bicubic", flip=False, crop=0, cutout=0)
+    config.data.update(name="", image_size=224, resize="bicubic", crop=0, cutout=0)
     config.eval.batch_size = 32
     return config

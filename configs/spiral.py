@@ -12,7 +12,7 @@ def get_config() -> Config:
     config = base_config()
     config.model.backbone = "mlp"
     config.exits.update(positions="0,1", head="linear", last_head="linear")
-    config.data.update(name="spiral", flip=False, crop=0, cutout=0)
+    config.data.update(name="spiral", crop=0, cutout=0)
     config.train.update(epochs=800, optimizer="adam", learning_rate=1e-3, weight_decay=0.0)
     config.train.milestones = ""
     return config

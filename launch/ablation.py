@@ -13,13 +13,16 @@ import numpy as np
 
 from turing_jax import metrics
 from turing_jax.posthoc import fused
+from turing_jax.posthoc.constants import Constants
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.process import Parser, run_command
 from turing_jax.runtime.storage import read_json
 
 
 def _fuse(evidence: np.ndarray) -> np.ndarray:
-    return np.asarray(fused.combine(fused.objections(jnp.asarray(evidence))))
+    usual = Constants()
+    objections = fused.objections(jnp.asarray(evidence), np.array([usual.gate]), usual.slope)
+    return np.asarray(fused.combine(objections))
 
 
 # The columns of the evidence are the pixels, the stages, and the heads.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launch.experiments import EXPERIMENTS, Job
-from turing_jax.config import Config, load_config, override, validate
+from turing_jax.config import Config, evaluation_settings, load_config, override, validate
 from turing_jax.runtime.process import Parser, run_command, tune
 from turing_jax.runtime.storage import local_path
 
@@ -36,7 +36,7 @@ def _config(job: Job) -> Config:
 
 
 def _is_finished(job: Job, workdir: Path) -> bool:
-    from turing_jax.experiment.run_folder import RunFolder, evaluation_settings, read_run
+    from turing_jax.experiment.run_folder import RunFolder, read_run
 
     if not RunFolder(workdir / job.name).finished:
         return False

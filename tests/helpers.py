@@ -1,5 +1,6 @@
 """Miniature settings and data."""
 
+import csv
 import os
 import re
 import subprocess
@@ -33,7 +34,7 @@ def tiny(settings=None):
 
 def digits(split="test"):
     found = SOURCES["digits"].read(split)
-    return found.pixels, found.labels
+    return found.images[:], found.labels
 
 
 def noise(count, shape=(8, 8, 1), seed=0):
@@ -121,3 +122,27 @@ def vit_weights(width=64, grid=3):
 def documented(page):
     """The Python examples of a page in docs/, or of another Markdown file."""
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+
+
+def blobs(count, seed, classes=(0, 1, 2), dims=48, apart=1.0):
+    """Embeddings around the same centres, whatever the seed."""
+    rng, centres = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(8, dims))
+    labels = rng.choice(classes, count)
+    return apart * centres[labels] + rng.normal(size=(count, dims)), labels
+
+
+def scenes(count, seed=0, size=(64, 48)):
+    """Distinct colour pictures, smooth as photos are."""
+    coarse = noise(count, (9, 12, 3), seed) // 2 + 40
+    return [Image.fromarray(each).resize(size, Image.Resampling.BICUBIC) for each in coarse]
+
+
+def save_pictures(folder, pictures):
+    for name, picture in pictures.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(folder / name)
+    return folder
+
+
+def rows_in(path):
+    return list(csv.DictReader(path.read_text().splitlines()))

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from turing_jax.errors import TuringError
 
 if TYPE_CHECKING:
-    from turing_jax.deploy.predictor import Prediction, Predictor, load
+    from turing_jax.deploy.model import Model, Prediction, load
     from turing_jax.experiment.api import fit, fit_features
 
-__all__ = ["Prediction", "Predictor", "TuringError", "fit", "fit_features", "load"]
+__all__ = ["Model", "Prediction", "TuringError", "fit", "fit_features", "load"]
 
 # Imported on first use, so that prediction does not pay for the training libraries.
 _HOMES = {
     "fit": "experiment.api",
     "fit_features": "experiment.api",
-    "load": "deploy.predictor",
-    "Prediction": "deploy.predictor",
-    "Predictor": "deploy.predictor",
+    "load": "deploy.model",
+    "Prediction": "deploy.model",
+    "Model": "deploy.model",
 }
 
 

@@ -6,7 +6,7 @@ import re
 import runpy
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -15,11 +15,22 @@ from turing_jax.errors import TuringError
 Config: TypeAlias = ConfigDict
 
 SOLVED = "solved"  # the method whose exits are solved, not trained
-DEFAULT_FALSE_ALARM_RATE = 0.05
 # The shipped config that holds the paper's recipe for each method.
 RECIPES = {"turing": "cifar10", "dnn": "cifar10_dnn", "sngp": "cifar10_sngp", "duq": "cifar10_duq"}
 # These change how the work is done, and not its result.
 NEUTRAL = ("train.checkpoint_every", "train.steps_per_dispatch", "train.feed", "model.remat")
+# Settings that matter only from a later stage on. All others decide the trained weights.
+_EVALUATION = ("data.ood", "data.shifts", "data.test_limit", "eval.")
+_FITTING = (
+    "posthoc.",
+    "solved.",
+    "gp.ridge",
+    "gp.mean_field",
+    "exits.combine_last",
+    "duq.log_odds",
+)
+# Where the data lies is neutral too: its content is checked by digest.
+_NEUTRAL = (*NEUTRAL, "data.name")
 
 _DEFAULTS: dict[str, Any] = {
     "method": "turing",
@@ -77,7 +88,7 @@ _DEFAULTS: dict[str, Any] = {
         "test_limit": 0,
         "imbalance": 0.0,
         "removal": 0.0,
-        "flip": True,
+        "flip": False,
         "crop": 4,
         "cutout": 16,
     },
@@ -142,12 +153,30 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
     ("at least -1", lambda value: value >= -1, "data.split_seed"),
 ]
 
+_OBLONG = re.compile("([1-9][0-9]*)x([1-9][0-9]*)")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
+class Needs(NamedTuple):
+    """What a method asks of its data."""
+
+    classes: int  # at least
+    holdout: bool  # whether it trains a network, which images must be held out from
+
+
+def needs_of(config: Config) -> Needs:
+    return Needs(1, False) if config.method == SOLVED else Needs(2, True)
+
+
 def base_config() -> Config:
-    """Return the paper's recipe for TUrING on CIFAR-10, locked against misspelt settings."""
+    """Return the paper's recipe for TUrING on CIFAR-10, without flips, locked against typos."""
     return ConfigDict(_DEFAULTS).lock()
+
+
+def fixed_size(config: Config) -> tuple[int, int] | None:
+    """The height and width, if `data.image_size` is written WIDTHxHEIGHT."""
+    oblong = _OBLONG.fullmatch(str(config.data.image_size))
+    return (int(oblong[2]), int(oblong[1])) if oblong else None
 
 
 def flatten(settings: Config | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -164,20 +193,14 @@ def flatten(settings: Config | Mapping[str, Any], prefix: str = "") -> dict[str,
 def override(config: Config, settings: Mapping[str, Any]) -> Config:
     """Return a copy of `config` with `settings`, which may be dotted, nested or typed as text."""
     config = ConfigDict(config.to_dict()).lock()
-    known = flatten(config)
+    known = flatten(config) | {"data.image_size": 0}
     for name, value in flatten(settings).items():
         if name not in known:
             raise TuringError(f"there is no setting {name}{suggestion(name, list(known))}")
-        config.update_from_flattened_dict({name: _convert(name, value, type(known[name]))})
-    return config
-
-
-def stored_config(settings: Mapping[str, Any], format_version: int) -> Config:
-    """Return the config that a stored run or model was made with."""
-    config = override(base_config(), settings)
-    if format_version < 2 and config.method == "duq":
-        # Its thresholds were fitted to the energy of the kernels themselves.
-        config.duq.log_odds = False
+        oblong = name == "data.image_size" and _OBLONG.fullmatch(str(value))
+        with config.ignore_type():
+            kind = str if oblong else type(known[name])
+            config.update_from_flattened_dict({name: _convert(name, value, kind)})
     return config
 
 
@@ -233,6 +256,8 @@ def validate(config: Config) -> None:
             words, test = rules.get(name, ("at least 0", lambda value: value >= 0))
             if not (math.isfinite(value) and test(value)):
                 raise TuringError(f"{name} must be {words}, not {value}")
+    if math.prod(fixed_size(config) or ()) > 1024**2:
+        raise TuringError("data.image_size must have at most 1024x1024 pixels")
     if not all(0 < milestone < 1 for milestone in numbers(config, "train.milestones")):
         raise TuringError("train.milestones are fractions of the run, each above 0 and below 1")
     weights = numbers(config, "exits.loss_weights")
@@ -251,3 +276,30 @@ def validate(config: Config) -> None:
         raise TuringError("model.freeze needs model.pretrained, or the backbone would stay random")
     if config.ensemble.members and config.method != "ensemble":
         raise TuringError("ensemble.members needs method=ensemble")
+
+
+def _settings_but(config: Config, left_out: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in flatten(config).items() if not name.startswith(left_out)}
+
+
+def training_settings(config: Config) -> dict[str, Any]:
+    return _settings_but(config, _EVALUATION + _FITTING + _NEUTRAL)
+
+
+def fitting_settings(config: Config) -> dict[str, Any]:
+    """The settings that decide `model/`."""
+    return _settings_but(config, _EVALUATION + _NEUTRAL)
+
+
+def evaluation_settings(config: Config) -> dict[str, Any]:
+    return _settings_but(config, _NEUTRAL)
+
+
+def public(config: Config) -> Config:
+    """Without the paths of the machine that it was trained on, for a model that may leave it."""
+    weights = config.model.pretrained
+    local = weights.endswith(".safetensors") or weights[:1] in "./~" or Path(weights).exists()
+    paths = dict.fromkeys(("data.name", "data.ood", "data.layout", "ensemble.members"), "")
+    return override(
+        config, paths | {"model.pretrained": "a file" if weights and local else weights}
+    )

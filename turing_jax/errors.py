@@ -11,3 +11,12 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+STOP_SIGNALS: list[int] = []  # those that a command has received
+
+
+def stop_if_signalled() -> None:
+    """A library may swallow the exception that a signal raises, so it can be raised again."""
+    if STOP_SIGNALS:
+        raise Interrupted("stopped", STOP_SIGNALS[0])

@@ -1,14 +1,16 @@
+import hashlib
+
 import numpy as np
+import pydicom
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from sklearn.datasets import load_sample_images
 
-from tests.helpers import noise, tiny
+from tests.helpers import noise, save_pictures, scenes, tiny
 from turing_jax import TuringError
 from turing_jax.data.arrays import array_source
-from turing_jax.data.copies import picture_copies
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.images import Images, as_labels
+from turing_jax.data.images import as_labels
 
 
 def photos():
@@ -18,7 +20,7 @@ def photos():
     return [Image.fromarray(patch) for patch in patches if patch.std((0, 1)).min() > 20]
 
 
-def test_resaved_copies_stay_on_one_side_and_are_counted(tmp_path, capsys):
+def test_resaved_copies_stay_on_one_side_and_are_counted(tmp_path):
     originals = photos()
     for index, photo in enumerate(originals):
         folder = tmp_path / "ab"[index % 2]
@@ -26,31 +28,136 @@ def test_resaved_copies_stay_on_one_side_and_are_counted(tmp_path, capsys):
         photo.save(folder / f"{index}_.png")
         photo.save(folder / f"{index}_.bmp")
         photo.resize((48, 48)).save(folder / f"{index}_.jpg", quality=70)
-    dataset = load_dataset(tiny({"data.name": tmp_path}))
+    with pytest.warns(
+        UserWarning, match=f"{2 * len(originals)} training images are copies.*0_.jpg"
+    ):
+        dataset = load_dataset(tiny({"data.name": tmp_path}))
     parts = dataset.train, dataset.holdout, dataset.test
-    sides = [{path.split("_")[0] for path in part.paths} for part in parts]
+    sides = [{path.split("_")[0] for path in part.names} for part in parts]
     assert all(sides) and sum(map(len, sides)) == len(originals)
-    assert f"{2 * len(originals)} training pictures are copies" in capsys.readouterr().err
+
+
+def dataset_of(pictures, labels, **more):
+    arrays = {"train_images": np.stack(pictures), "train_labels": np.array(labels)}
+    return load_dataset(solved(), array_source(arrays | more))
+
+
+def solved(name="arrays", layout="auto"):
+    return tiny({"method": "solved", "data.name": name, "data.layout": layout})
 
 
 def test_pictures_from_a_fixed_camera_are_no_copies():
-    scenes = np.repeat([np.asarray(photo) for photo in photos()[:2]], 10, axis=0)
-    frames = np.uint8(scenes * 0.9 + noise(20, (64, 64, 3)) * 0.1)
-    _, alike = picture_copies([Images(frames)], np.arange(20) // 10)
-    assert len(set(alike)) == 20
+    views = np.repeat([np.asarray(photo) for photo in photos()[:2]], 10, axis=0)
+    frames = np.uint8(views * 0.9 + noise(20, (64, 64, 3)) * 0.1)
+    assert len(set(dataset_of(frames, np.arange(20) // 10).train.copies)) == 20
 
 
-def test_overlap_and_contradictions_are_counted():
-    pixels, labels = noise(40), np.arange(40) % 2
-    pixels[1] = pixels[0]
-    arrays = {"train_images": pixels, "train_labels": labels}
-    arrays |= {"test_images": np.r_[pixels[2:5], noise(5, seed=1)], "test_labels": labels[:8]}
-    with pytest.warns(UserWarning) as said:
-        load_dataset(tiny(), array_source(arrays))
-    assert [str(each.message)[:38] for each in said] == [
-        "1 pictures are copies of one with anot",
-        "3 test pictures are copies of training",
-    ]
+@pytest.mark.filterwarnings("error")
+def test_distinct_screws_on_one_background_are_no_copies():
+    rng, screws = np.random.default_rng(0), []
+    for angle, *centre in rng.uniform([0, 56, 56], [6.3, 72, 72], (150, 3)):
+        picture, half = (
+            Image.new("L", (128, 128), 200),
+            45 * np.array([np.cos(angle), np.sin(angle)]),
+        )
+        ImageDraw.Draw(picture).line([*(centre - half), *(centre + half)], 60, 12)
+        screws.append(np.asarray(picture.resize((64, 64))) + rng.integers(0, 6, (64, 64), np.uint8))
+    assert not dataset_of(screws, [0] * 150).ledger
+
+
+@pytest.mark.parametrize("frames", [3, 17, 60])
+def test_frames_of_a_video_are_copies_at_any_count(frames):
+    videos = np.stack(scenes(30)).repeat(frames, 0) + noise(30 * frames, (48, 64, 3)) // 24
+    train = dataset_of(videos, np.arange(30).repeat(frames) % 2).train
+    assert train.copies.tolist() == (frames * np.arange(30)).repeat(frames).tolist()
+
+
+def test_mirrored_turned_and_brightened_copies_are_copies_and_are_listed(tmp_path):
+    changes = {
+        "own": lambda picture: picture,
+        "mirrored": ImageOps.mirror,
+        "upright": lambda picture: picture.transpose(Image.Transpose.ROTATE_90),
+        "tilted": lambda picture: picture.rotate(10, Image.Resampling.BICUBIC),
+        "bright": lambda picture: ImageEnhance.Brightness(picture).enhance(1.3),
+    }
+    pictures = {
+        f"{n % 2}/{n}_{k}.jpg": change(each)
+        for n, each in enumerate(scenes(30))
+        for k, change in changes.items()
+    }
+    dataset = load_dataset(solved(save_pictures(tmp_path, pictures)))
+    assert len(set(dataset.train.groups)) == 30 and len(dataset.ledger) == 120
+    assert all(each.path.split("_")[0] == each.same_as.split("_")[0] for each in dataset.ledger)
+
+
+def groups_in(folder, names, layout="auto"):
+    save_pictures(folder, dict(zip(names, scenes(len(names)), strict=True)))
+    return load_dataset(solved(folder, layout))
+
+
+def test_the_name_before_rf_is_a_group(tmp_path):
+    tags = [hashlib.md5(bytes(n)).hexdigest() for n in range(60)]
+    names = [f"{n // 30}/img{n // 3}_jpg.rf.{tag}.jpg" for n, tag in enumerate(tags)]
+    assert len(set(groups_in(tmp_path, names).train.groups)) == 20
+
+
+@pytest.mark.parametrize(
+    ("patients", "groups", "words"), [(20, 20, "are taken"), (4, 80, "are too few")]
+)
+def test_subfolders_are_groups_if_there_are_enough(patients, groups, words, tmp_path, capsys):
+    names = [f"{'ab'[n // 40]}/patient{n % patients}/study/{n}.png" for n in range(80)]
+    assert len(set(groups_in(tmp_path, names, "classes").train.groups)) == groups
+    assert f"{patients} subfolders {words}" in capsys.readouterr().err
+
+
+def test_a_test_image_of_a_training_patient_is_set_aside(tmp_path):
+    names = [f"train/{n % 2}/p{n // 2}/{n}.png" for n in range(40)]
+    dataset = groups_in(tmp_path, [*names, "test/0/p3/x.png", "test/0/p99/y.png"])
+    assert dataset.test.names.tolist() == ["test/0/p99/y.png"]
+    assert [each[:3] for each in dataset.ledger] == [("test/0/p3/x.png", "test", "same group")]
+
+
+def test_dicom_patients_are_groups(tmp_path, capsys):
+    for index, pixels in enumerate(noise(24, (8, 8))):
+        scan = pydicom.Dataset()
+        scan.SOPClassUID, scan.PatientID = pydicom.uid.CTImageStorage, f"P{index // 4}"
+        scan.set_pixel_data(pixels, "MONOCHROME2", 8)
+        scan.save_as(tmp_path / f"{index}.dcm", enforce_file_format=True)
+    assert len(set(load_dataset(solved(tmp_path)).train.groups)) == 6
+    assert "6 patients are taken as groups" in capsys.readouterr().err
+
+
+def test_one_picture_under_two_labels_trains_under_neither(tmp_path):
+    pictures = {f"{'ab'[n % 2]}/{n}.png": each for n, each in enumerate(scenes(30))}
+    marked = pictures["a/6.png"].copy()
+    marked.paste("white", (20, 20, 24, 24))
+    pictures |= {
+        "b/same.png": pictures["a/0.png"],
+        "b/mirrored.png": ImageOps.mirror(pictures["a/4.png"]),
+        "b/marked.png": marked,
+    }
+    save_pictures(tmp_path, pictures)
+    pictures["a/2.png"].save(tmp_path / "b/saved.jpg", quality=90)
+    dataset = load_dataset(solved(tmp_path))
+    assert set(dataset.contradicted.names) == {"a/0.png", "b/same.png", "a/2.png", "b/saved.jpg"}
+    assert len(dataset.train) == 30
+
+
+@pytest.mark.parametrize("method", ["solved", "turing"])
+def test_what_is_trained_on_is_left_out_of_the_other_splits_and_counted(method):
+    pixels, labels = np.stack(scenes(90)), np.arange(90) % 2
+    arrays = {"train_images": pixels[:50], "train_labels": labels[:50]}
+    arrays |= {"val_images": pixels[46:70], "val_labels": labels[46:70]}
+    arrays |= {
+        "test_images": np.r_[pixels[:4] + 1, pixels[68:]],
+        "test_labels": np.r_[labels[:4], labels[68:]],
+    }
+    dataset = load_dataset(tiny({"method": method}), array_source(arrays))
+    np.testing.assert_array_equal(dataset.test.images[:], pixels[70:])
+    assert dataset.ledger.counts()["test"] == {"seen": 6}
+    assert len(set(dataset.holdout.groups) & set(dataset.train.groups)) == 4 * (method == "solved")
+    unlabelled = load_dataset(tiny({"method": method}), array_source(arrays | {"val_labels": None}))
+    np.testing.assert_array_equal(unlabelled.ordinary.images[:], pixels[50:70])
 
 
 def test_named_groups_are_never_split(tmp_path):
@@ -60,7 +167,7 @@ def test_named_groups_are_never_split(tmp_path):
         Image.fromarray(image).save(folder / f"patient{index // 6}-{index}.png")
     dataset = load_dataset(tiny({"data.name": tmp_path, "data.groups": r"(patient\d+)-"}))
     parts = dataset.train, dataset.holdout, dataset.test
-    sides = [{path[2:].split("-")[0] for path in part.paths} for part in parts]
+    sides = [{path[2:].split("-")[0] for path in part.names} for part in parts]
     assert all(sides) and sum(map(len, sides)) == 20
 
 

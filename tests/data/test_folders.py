@@ -39,7 +39,7 @@ def test_clutter_is_passed_over(tmp_path):
 
 def test_labels_follow_the_saved_names(tmp_path):
     save_digits(tmp_path / "train", {1: "1", 2: "2", 3: "10"})
-    save_digits(tmp_path / "Validation", {1: "1"}, each=3)
+    save_digits(tmp_path / "Validation", {1: "1"}, "test", each=3)
     save_digits(tmp_path / "test", {2: "2", 3: "10"}, "test", each=2)
     dataset = dataset_of(tmp_path)
     assert dataset.class_names == ["1", "2", "10"]
@@ -57,7 +57,7 @@ def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
 
     def read():
         decoded.clear()
-        return cache.decoded(tmp_path, paths, pictures.Preprocessing((8, 8, 1)))
+        return cache.pictures(tmp_path, paths, pictures.Preprocessing((8, 8, 1)))[0]
 
     first, expected = read(), [np.asarray(Image.open(path))[..., None] for path in paths]
     np.testing.assert_array_equal(read(), expected)
@@ -175,12 +175,13 @@ def test_a_validation_folder_without_labels_calibrates_the_verdict(tmp_path):
     for index, image in enumerate(digits()[0][digits()[1] < 2][:70]):
         Image.fromarray(image[..., 0]).save(tmp_path / f"data/val/{index}.png")
     figures = experiment.run(tiny({"data.name": tmp_path / "data"}), tmp_path / "run")
-    assert figures["verdict"]["calibration_images"] == 70
+    assert figures["set_aside"] == {"validation": {"outlier": 1}}
+    assert figures["verdict"]["calibration_images"] == 69 + 10  # and half of the hold-out
 
 
 def test_a_crop_that_cannot_fit_is_refused_before_decoding(tmp_path, monkeypatch):
     save_digits(tmp_path / "data", {0: "a", 1: "b"}, each=3)
-    monkeypatch.setattr(cache, "decoded", None)
+    monkeypatch.setattr(cache, "pictures", None)
     with pytest.raises(TuringError, match="data.crop=8 is too large"):
         experiment.run(tiny({"data.name": tmp_path / "data", "data.crop": 8}), tmp_path / "run")
 

@@ -29,7 +29,7 @@ def test_a_table_as_it_is_really_saved_gives_the_folders_run(text, table):
     table.write_bytes(text.encode())
     found, expected = (load_dataset(tiny({"data.name": each})) for each in (table, table.parent))
     assert found.digest == expected.digest
-    assert found.test.paths.tolist() == expected.test.paths.tolist()
+    assert found.test.names.tolist() == expected.test.names.tolist()
 
 
 @pytest.mark.parametrize(

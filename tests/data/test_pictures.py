@@ -164,5 +164,7 @@ def test_an_opened_picture_is_read_as_its_file(tmp_path):
 def test_a_large_jpeg_shrinks_while_it_is_decoded_and_looks_the_same(tmp_path):
     COLOUR.resize((1600, 1200), Image.Resampling.BICUBIC).save(tmp_path / "a.jpg", quality=95)
     assert read_picture(tmp_path / "a.jpg", least_side=48).size == (200, 150)
-    shrunk = Preprocessing((24, 32, 3), shrink=True)(tmp_path / "a.jpg")
-    assert np.abs(tensor(tmp_path / "a.jpg") - shrunk).max() <= 2
+    shrunk, size = Preprocessing((24, 32, 3)).decode(tmp_path / "a.jpg")
+    assert size == (1200, 1600)
+    whole = Preprocessing((24, 32, 3), version=2)(tmp_path / "a.jpg")
+    assert np.abs(whole.astype(int) - shrunk).max() <= 2

@@ -19,7 +19,7 @@ PIXELS, LABELS = noise(10, (32, 32, 3)), np.arange(10, dtype=np.uint8)
 
 def assert_reads(name, pixels=PIXELS):
     found = open_source(name, None).read("test")
-    np.testing.assert_array_equal(found.pixels, pixels)
+    np.testing.assert_array_equal(found.images[:], pixels)
     np.testing.assert_array_equal(found.labels, LABELS)
 
 
@@ -58,15 +58,18 @@ def test_idx(name, data):
 def test_organ_planes_keep_their_labels_as_ood_sets(data):
     arrays = {"images": PIXELS[..., 0], "labels": LABELS[:, None]}
     for name in ("organamnist", "organcmnist"):
+        splits = {f"{s}_{k}": v for s in ("train", "val", "test") for k, v in arrays.items()}
         np.savez(
             data / name,
-            **{f"{s}_{k}": v for s in ("train", "val", "test") for k, v in arrays.items()},
+            **splits | {f"{s}_images": noise(10, (32, 32), 1) for s in ("train", "val")},
         )
     assert_reads("organcmnist", PIXELS[..., :1])
     config = tiny({"data.name": "organamnist", "data.ood": "organcmnist"})
     dataset = load_dataset(config)
     assert (len(dataset.train), len(dataset.holdout)) == (10, 10)
-    np.testing.assert_array_equal(load_ood(config, dataset)["organcmnist"][0].labels, LABELS)
+    np.testing.assert_array_equal(
+        load_ood(config, dataset)["organcmnist"][0].samples.labels, LABELS
+    )
 
 
 def test_cifar_c_is_memory_mapped_by_corruption_and_severity(data):
@@ -77,8 +80,8 @@ def test_cifar_c_is_memory_mapped_by_corruption_and_severity(data):
     sets = load_ood(config, load_dataset(config))
     assert len(sets["cifar10_c"]) == 75
     (part,) = sets["cifar10_c:spatter:4"]
-    assert isinstance(part.images.pixels, np.memmap)
-    np.testing.assert_array_equal(part.images.pixels, PIXELS[6:8])
+    assert isinstance(part.samples.images.pixels, np.memmap)
+    np.testing.assert_array_equal(part.samples.images.pixels, PIXELS[6:8])
 
 
 def test_a_set_prepared_by_tfds(data):
@@ -102,10 +105,13 @@ def test_a_set_prepared_by_tfds(data):
             )
 
         def _split_generators(self, _):
-            return {split: self._generate_examples() for split in ("train", "test")}
+            return {
+                "train": self._generate_examples(~PIXELS),
+                "test": self._generate_examples(PIXELS),
+            }
 
-        def _generate_examples(self):
-            return ((i, {"picture": png(PIXELS[i]), "kind": i}) for i in range(10))
+        def _generate_examples(self, pixels):
+            return ((i, {"picture": png(pixels[i]), "kind": i}) for i in range(10))
 
     with pytest.raises(TuringError, match="vary in size; set data.image_size"):
         load_dataset(tiny({"data.name": "tfds:ten_squares"}))
@@ -118,7 +124,7 @@ def test_a_set_prepared_by_tfds(data):
 @pytest.mark.parametrize("name", SHIFTS)
 @pytest.mark.parametrize("channels", [1, 3])
 def test_shifts_grow_with_severity_and_repeat(name, channels):
-    pixels = open_source("photo_patches", None).read("test").pixels[::20, :, :, :channels]
+    pixels = open_source("photo_patches", None).read("test").images[:][::20, :, :, :channels]
     changes = [np.abs(shifted(pixels, name, s) - pixels.astype(int)).mean() for s in range(1, 6)]
     assert changes[0] > 0 and changes[0] < changes[2] < changes[4]
     np.testing.assert_array_equal(shifted(pixels, name, 3), shifted(pixels, name, 3))

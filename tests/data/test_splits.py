@@ -22,7 +22,7 @@ def test_left_out_classes_become_an_ood_set():
         dataset.test.images[dataset.test.labels == 1], pixels[labels == 5]
     )
     (part,) = load_ood(config, dataset)["unseen_classes"]
-    np.testing.assert_array_equal(part.load()[:], pixels[~np.isin(labels, [2, 5])])
+    np.testing.assert_array_equal(part.load().images[:], pixels[~np.isin(labels, [2, 5])])
 
 
 def test_imbalance_is_appendix_b1s():

@@ -76,8 +76,14 @@ def test_with_labels_calibrating_gives_decisions_and_candidates(model, tmp_path)
     assert accepted.mean() > 0.7 and not (accepted & found.flagged).any()
     assert (found.prediction[:-3] != labels[1::2])[accepted[:-3]].mean() < 0.1
     truth = site.predict(pixels[::2]).probabilities[np.arange(155), labels[::2]]
-    least = 1 - np.quantile(1 - np.float64(truth), np.ceil(156 * 0.8) / 155, method="lower")
-    assert (found.candidates == (found.probabilities >= least)).mean() > 0.999
+    large = [digit for digit in range(7) if (labels[::2] == digit).sum() >= 19]
+    for digit in large:
+        own = np.sort(truth[labels[::2] == digit])[::-1]
+        least = own[int(np.ceil((len(own) + 1) * 0.8 - 1e-9)) - 1]
+        assert (found.candidates[:, digit] == (found.probabilities[:, digit] >= least)).all()
+    assert len(large) > 3
     assert site.predict(fresh).decision is None
     with pytest.warns(UserWarning, match="accuracy has fallen"):
+        model.calibrate(pixels, np.r_[labels[:250], labels[:249:-1]])
+    with pytest.raises(TuringError, match="no longer tell its classes apart.*train on"):
         model.calibrate(pixels, labels[::-1])

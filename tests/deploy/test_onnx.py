@@ -7,8 +7,9 @@ from PIL import Image
 
 import turing_jax
 from tests.helpers import digits, documented, noise
+from turing_jax.data.onnx_resizing import fit_pixels
 from turing_jax.data.pictures import Preprocessing
-from turing_jax.deploy.onnx_graph import convert, graph, pixels
+from turing_jax.deploy.onnx_graph import convert, graph
 
 
 def run(nodes, result, like, x, shape):
@@ -33,18 +34,18 @@ def test_operations_of_transformers_and_neighbours(function):
     )
 
 
-@pytest.mark.parametrize("resize", ["bilinear", "bicubic"])
+@pytest.mark.parametrize(("resize", "version"), [("bilinear", 4), ("bicubic", 4), ("bicubic", 3)])
 @pytest.mark.parametrize(
-    ("given", "channels"), [((50, 37, 3), 1), ((9, 70, 1), 3), ((33, 8, 4), 3)]
+    ("given", "channels"), [((50, 37, 3), 1), ((9, 70, 1), 3), ((33, 8, 4), 3), ((30, 40, 3), 3)]
 )
-def test_the_graph_resizes_as_pillow_does(resize, given, channels):
+def test_the_graph_resizes_as_pillow_does(resize, version, given, channels):
     rule, x, nodes = (
-        Preprocessing((16, 20, channels), resize),
+        Preprocessing((16, 20, channels), resize, version=version),
         noise(2, given) // 2 + 64,
         graph.Graph("x"),
     )
     expected = np.stack([rule(image) for image in x])
-    found = run(nodes, pixels.fit_pixels(nodes, "x", rule), expected, x, "hwc")
+    found = run(nodes, fit_pixels(nodes, "x", rule), expected, x, "hwc")
     assert np.abs(found - expected.astype(int)).max() <= 1 and (found == expected).mean() > 0.7
 
 

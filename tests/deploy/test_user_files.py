@@ -45,14 +45,14 @@ def own(tmp_path_factory):
         Image.open(path).resize((16 + index % 3 * 9, 16 + index % 5)).save(path)
     shutil.copytree(root / "pictures/=1+1", root / "<b>$_$猫")
     settings = {"data.name": root / "pictures", "data.ood": root / "<b>$_$猫", "data.image_size": 8}
-    with pytest.warns(UserWarning, match="images of the OOD set .* are training images") as said:
+    with pytest.warns(UserWarning, match="猫 images have fitted or calibrated the model") as said:
         experiment.run(tiny(settings), root / "run")
     assert not [each for each in said if "Glyph" in str(each.message)]
     return root
 
 
 def test_one_resize_rule_serves_evaluation_files_and_arrays(own):
-    split = json.loads((own / "run/model/split.json").read_text())
+    split = json.loads((own / "run/split.json").read_text())
     paths, predictor = (
         [own / "pictures" / name for name in split["test"]],
         turing_jax.load(own / "run"),
@@ -121,12 +121,11 @@ def test_array_layouts(tiny_run):
             predictor.predict(wrong)
 
 
-def test_a_cut_split_file_is_named(own, tmp_path):
+def test_a_cut_split_file_is_written_again(own, tmp_path):
     run = shutil.copytree(own / "run", tmp_path / "run")
-    os.truncate(run / "model/split.json", 30)
-    with pytest.raises(TuringError, match="split.json is damaged"):
-        experiment.run(read_run(run)[0], run)
-    assert (run / "metrics.json").exists()
+    os.truncate(run / "split.json", 30)
+    experiment.run(read_run(run)[0], run)
+    assert (run / "split.json").read_text() == (own / "run/split.json").read_text()
 
 
 @pytest.mark.parametrize("fault", [MemoryError, KeyError, struct.error])
@@ -160,7 +159,7 @@ def test_dim_16_bit_scans_learn_as_8_bit_ones_do_from_paths_of_mixed_sizes(tmp_p
     settings = {name: value for name, value in TINY.items() if name != "data.ood"}
     turing_jax.fit(*saved("train"), settings).save(tmp_path / "model")
     model, (paths, labels) = turing_jax.load(tmp_path / "model"), saved("test")
-    assert model.model.description.levels == (0, 120)
+    assert model.description.reader.levels == (0, 120)
     found = model.predict(paths)
     eight_bits = turing_jax.fit(*digits("train"), settings).predict(digits()[0])
     assert (found.prediction == labels).mean() > (eight_bits.prediction == labels).mean() - 0.02
@@ -173,7 +172,9 @@ def test_a_small_colour_set_gets_the_lowest_rate_that_it_can_keep(tmp_path):
     rows = np.concatenate([np.flatnonzero(labels == digit)[:40] for digit in range(3)])
     rgba = np.concatenate([pixels[rows].repeat(3, -1), np.full_like(pixels[rows], 255)], -1)
     settings = TINY | {"data.ood": "", "data.shifts": "blur"}
-    with pytest.warns(UserWarning, match="9 calibration images are too few .* the rate is 10.0%"):
+    with pytest.warns(
+        UserWarning, match="9 calibration images or groups are too few .* the rate is 10.0%"
+    ):
         model = turing_jax.fit(rgba, labels[rows], settings, workdir=tmp_path)
     figures = json.loads((tmp_path / "metrics.json").read_text())
     assert figures["verdict"]["false_alarm_rate"] == 0.1 and "generated_shifts" in figures["ood"]

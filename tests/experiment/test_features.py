@@ -3,15 +3,8 @@ import onnxruntime
 import pytest
 
 import turing_jax
+from tests.helpers import blobs
 from turing_jax import TuringError
-
-CENTRES = np.random.default_rng(0).normal(size=(5, 48))
-
-
-def blobs(count, seed, classes=(0, 1, 2)):
-    rng = np.random.default_rng(seed)
-    labels = rng.choice(classes, count)
-    return CENTRES[labels] + rng.normal(size=(count, 48)), labels
 
 
 @pytest.mark.parametrize("settings", [{}, {"solved.exact_up_to": 400}])

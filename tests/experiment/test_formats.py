@@ -1,5 +1,6 @@
 """What earlier releases stored still opens. The fixtures are never regenerated."""
 
+import json
 import shutil
 
 import numpy as np
@@ -7,11 +8,21 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 import turing_jax
-from tests.helpers import ROOT, arrays_in, digits, save_digits, snapshot, tiny
+from tests.helpers import (
+    ROOT,
+    arrays_in,
+    digits,
+    save_digits,
+    save_pictures,
+    scenes,
+    snapshot,
+    tiny,
+)
 from turing_jax import TuringError, experiment
-from turing_jax.config import stored_config
+from turing_jax.config import override
 from turing_jax.data.dataset import load_dataset
-from turing_jax.deploy.saved_model import load_model
+from turing_jax.deploy.migrations import stored_config
+from turing_jax.deploy.saved_model import load_contents
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.runtime.storage import write_json
 from turing_jax.training.checkpoints import Checkpoints
@@ -20,11 +31,11 @@ from turing_jax.training.checkpoints import Checkpoints
 @pytest.mark.parametrize(
     ("name", "damage", "words"),
     [
-        ("model/model.json", lambda b: b.replace(b'version": 3', b'version": 99'), "newer than"),
+        ("model/model.json", lambda b: b.replace(b'version": 4', b'version": 99'), "newer than"),
         ("model/model.json", lambda b: b[:50], "model.json is damaged"),
         ("model/model.json", lambda b: b.replace(b'"seed": 0', b'"seed": 1'), "is damaged"),
         ("model/weights.safetensors", lambda b: b[:-1] + b"x", "safetensors is damaged"),
-        ("config.json", lambda b: b.replace(b'version": 3', b'version": 99'), "newer than"),
+        ("config.json", lambda b: b.replace(b'version": 4', b'version": 99'), "newer than"),
         ("config.json", lambda b: b"[]", "config.json is damaged"),
     ],
 )
@@ -91,7 +102,7 @@ def test_a_duq_model_of_version_1_keeps_its_energy(tmp_path):
     expected, trained = arrays_in(tmp_path / "scores.npz"), snapshot(tmp_path / "checkpoints")
     experiment.run(tiny({"method": "duq"}), tmp_path)
     assert snapshot(tmp_path / "checkpoints") == trained
-    kernels = np.exp(np.float64(load_model(tmp_path).scorer(digits()[0])["logits"]))
+    kernels = np.exp(np.float64(load_contents(tmp_path).scorer(digits()[0])["logits"]))
     refitted = arrays_in(tmp_path / "scores.npz")
     for scores, odds in ((expected, kernels), (refitted, kernels / (1 - kernels))):
         np.testing.assert_allclose(scores["test/energy"], -np.log(odds.sum(-1)), atol=1e-3)
@@ -105,8 +116,8 @@ def test_a_run_on_a_folder_is_not_taken_for_changed_because_reading_was_mended(t
     for path in pictures.glob("b/*.png"):
         Image.open(path).copy().save(path, pnginfo=gamma)
     config = tiny({"data.name": pictures, "data.ood": ""})
-    then = load_dataset(config, released=True, faithful=False).digest
-    assert then == THEN != load_dataset(config, released=True).digest
+    then = load_dataset(config, version=1).digest
+    assert then == THEN != load_dataset(config, version=2).digest
     record = {"format_version": 2, **config.to_dict(), "data_sha256": then}
     write_json(tmp_path / "run/config.json", record)
     assert experiment.run(config, tmp_path / "run") == experiment.run(config, tmp_path / "run")
@@ -121,6 +132,14 @@ def test_a_stored_model_of_embeddings_keeps_its_verdicts():
         np.testing.assert_allclose(getattr(found, name), values, rtol=1e-3, atol=1e-3)
 
 
+def assert_same_answers(found, expected):
+    for name, values in expected.items():
+        if values.dtype.kind == "f":
+            np.testing.assert_allclose(getattr(found, name), values, rtol=2e-3, atol=2e-3)
+        else:
+            np.testing.assert_array_equal(getattr(found, name), values)
+
+
 def test_a_stored_model_of_photos_keeps_its_verdicts_also_when_saved_again(tmp_path):
     folder = ROOT / "tests/fixtures/photos_v3"
     expected, wide = arrays_in(folder / "expected.npz"), digits()[0][:60].repeat(2, 2)
@@ -128,8 +147,50 @@ def test_a_stored_model_of_photos_keeps_its_verdicts_also_when_saved_again(tmp_p
     assert model.predict(wide, explain=True).nearest.tolist() == expected.pop("nearest").tolist()
     model.save(tmp_path)
     found = turing_jax.load(tmp_path).predict(wide, coverage=0.8, error_rate=0.1)
-    for name, values in expected.items():
-        if values.dtype.kind == "f":
-            np.testing.assert_allclose(getattr(found, name), values, rtol=2e-3, atol=2e-3)
-        else:
-            np.testing.assert_array_equal(getattr(found, name), values)
+    assert_same_answers(found, expected)
+
+
+def test_a_stored_model_of_version_4_keeps_its_id_its_verdicts_and_what_it_has_seen():
+    folder = ROOT / "tests/fixtures/photos_v4"
+    model, expected = turing_jax.load(folder), arrays_in(folder / "expected.npz")
+    assert model.id == json.loads((folder / "model/model.json").read_text())["id"]
+    images = [*digits()[0][:50], *digits()[0][:10].repeat(2, 2)]
+    assert_same_answers(model.predict(images, coverage=0.8, error_rate=0.1), expected)
+    pixels, labels = digits("train")
+    with pytest.raises(TuringError, match="all 30 images have already fitted"):
+        model.calibrate(pixels[labels == 0][:30])
+
+
+def test_a_stored_model_knows_its_training_images_and_its_run_is_brought_up_to_date(tmp_path):
+    run, (pixels, labels) = stored("run_v3", tmp_path), digits("train")
+    config, expected = read_run(run)[0], arrays_in(run / "scores.npz")
+    with pytest.warns(UserWarning, match="older than format 4"):
+        figures = turing_jax.load(run).evaluate(pixels, labels)
+    assert figures["set_aside"] == {"test": {"seen": config.posthoc.bank_size}}
+    experiment.run(config, run)
+    assert_same_verdicts(turing_jax.load(run), expected)
+    with pytest.raises(TuringError, match=f"all {len(pixels)} images have already fitted"):
+        turing_jax.load(run).calibrate(pixels)
+
+
+# What the code of format version 3 gave as the digest of the folder in the next test.
+SPLIT_BY_3 = "c14742a85f831d9c7061318c2f74b297e1a55f8924937e8cf829dc22eb31353c"
+
+
+def test_a_run_of_version_3_goes_on_with_its_splits_its_shape_and_its_flips(tmp_path):
+    pictures = {
+        f"{n % 2}/p{n // 2}/{n}.png": each for n, each in enumerate(scenes(60, size=(96, 48)))
+    }
+    pictures |= {
+        f"{name[:-4]}b.png": p.point(lambda v: v + 3) for name, p in list(pictures.items())[:20]
+    }
+    settings = {"data.name": save_pictures(tmp_path / "data", pictures), "data.layout": "classes"}
+    config = tiny(settings | {"data.ood": "", "data.image_size": 16})
+    record = override(config, {"data.flip": True}).to_dict()
+    write_json(
+        tmp_path / "run/config.json", {"format_version": 3, **record, "data_sha256": SPLIT_BY_3}
+    )
+    experiment.run(config, tmp_path / "run")
+    description = turing_jax.load(tmp_path / "run").description
+    assert description.reader.shape == (16, 16, 3) and description.config.data.flip
+    assert load_dataset(config).reader.shape == (11, 22, 3)

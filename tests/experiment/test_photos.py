@@ -49,7 +49,7 @@ def test_a_wrong_label_tops_the_doubtful_list(root):
 
 
 def test_predict_and_onnxruntime_agree_with_the_run(root, tmp_path):
-    model = turing_jax.load(shutil.copytree(root / "run/model", tmp_path / "model"))
+    model = turing_jax.load(root / "run")
     found, stored = (
         model.predict(root / "data/test", explain=True),
         arrays_in(root / "run/scores.npz"),
@@ -69,20 +69,23 @@ def test_predict_and_onnxruntime_agree_with_the_run(root, tmp_path):
 
 
 def test_new_pictures_cost_only_their_own_embedding(root, small_vit, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder = shutil.copytree(root / "data/train", tmp_path / "data")
     alone = train(folder, tmp_path / "run", small_vit)
     assert alone["left_out"] and alone["images"]["test"] == 300 and alone["accuracy"] > 0.95
     assert "left-out figures" in (tmp_path / "run/report.html").read_text()
 
-    embedded, batches = [], Pass.batches
+    embedded, batches = {}, Pass.batches
     monkeypatch.setattr(
-        Pass, "batches", lambda self, x, *a: embedded.append(len(x)) or batches(self, x, *a)
+        Pass,
+        "batches",
+        lambda self, x, label="": embedded.update({label: len(x)}) or batches(self, x, label),
     )
     for path in list(folder.glob("*/*.png")):
         Image.open(path).save(path.with_suffix(".bmp"))
     save_digits(folder, {6: "six"}, each=10)
     more = train(folder, tmp_path / "run", small_vit)
-    assert sum(embedded) == 10 and "six" in more["class_names"]
+    assert embedded["embedding training"] == 10 and "six" in more["class_names"]
     assert more["verdict"]["calibration_images"] == alone["verdict"]["calibration_images"] + 10
 
 

@@ -54,5 +54,7 @@ def test_fetching_opens_the_data_and_trains_nothing(tmp_path, data):
     line = ["launch.paper", "table1", "--small", "--fetch", f"--workdir={tmp_path}/runs"]
     (data / "cifar-10-binary.tar.gz").write_bytes(b"half")
     assert "cifar-10-binary.tar.gz is damaged" in error_line(command(*line))
-    assert not command(*line, "--set=data.name=digits", "--set=data.ood=").returncode
+    assert not command(
+        *line, "--set=data.name=digits", "--set=data.ood=", "--set=data.cutout=0"
+    ).returncode
     assert not (tmp_path / "runs").exists()

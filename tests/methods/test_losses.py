@@ -5,12 +5,15 @@ import pytest
 from sklearn.metrics import log_loss
 
 from tests.helpers import tiny
+from turing_jax.data.readers import Pictures
 from turing_jax.methods.duq import binary_cross_entropy
 from turing_jax.scoring.description import Description
 
 
 def untrained(settings):
-    return Description(tiny(settings), [0, 1, 2], (8, 8, 1), (0.5,), (0.2,)).build_method()
+    return Description(
+        tiny(settings), [0, 1, 2], Pictures((8, 8, 1)), (0.5,), (0.2,)
+    ).build_method()
 
 
 X = np.random.default_rng(0).standard_normal((6, 8, 8, 1), np.float32)

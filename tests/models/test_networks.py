@@ -7,6 +7,7 @@ from safetensors.numpy import save_file
 
 from tests.helpers import tiny
 from turing_jax import TuringError
+from turing_jax.data.readers import Pictures
 from turing_jax.models.backbones import backbone_of
 from turing_jax.models.convolution import plain_convolve
 from turing_jax.models.exits import Exit, default_positions
@@ -94,7 +95,7 @@ def test_a_layer_below_the_bound_is_left_alone():
 
 def build(settings):
     config = tiny({"model.backbone": "resnet14", "model.width": 4} | settings)
-    return Description(config, [0, 1, 2], (8, 8, 1), (0.5,), (0.2,)).build_method()
+    return Description(config, [0, 1, 2], Pictures((8, 8, 1)), (0.5,), (0.2,)).build_method()
 
 
 @pytest.mark.parametrize(("reach", "bounded"), [("auto", 0), ("first", 1), ("all", 15)])

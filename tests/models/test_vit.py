@@ -65,8 +65,8 @@ def test_a_trained_method_fine_tunes_it_and_its_exits_pool_tokens(small_vit):
     settings |= {"train.epochs": 2, "train.learning_rate": 0.05, "data.image_size": 14}
     settings |= {"exits.last_head": "linear", "exits.head": "linear", "exits.width": 16}
     model = turing_jax.fit(*digits("train"), settings)
-    assert model.scorer.method.exits[0].pooled_size == 2 * 64
-    assert model.model.description.mean == (0.485, 0.456, 0.406)
+    assert model.scorer.head.method.exits[0].pooled_size == 2 * 64
+    assert model.description.mean == (0.485, 0.456, 0.406)
     assert (model.predict(digits()[0]).prediction == digits()[1]).mean() > 0.8
     with pytest.raises(TuringError, match="set data.image_size to a multiple of 14"):
         turing_jax.fit(*digits(), settings | {"data.image_size": 20})

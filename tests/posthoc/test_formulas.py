@@ -81,7 +81,7 @@ def test_verdicts_keep_their_false_alarm_rate(rate, rng):
 def test_channel_statistics_are_means_and_log_deviations(rng):
     x = 2 * rng.standard_normal((3, 6, 5, 4), np.float32) + 1
     expected = np.concatenate([x.mean((1, 2)), np.log(x.std((1, 2)))], axis=-1)
-    np.testing.assert_allclose(channel_statistics(jnp.asarray(x)), expected, atol=1e-4)
+    np.testing.assert_allclose(channel_statistics(jnp.asarray(x), 128), expected, atol=1e-4)
 
 
 def test_pixel_statistics_are_the_log_powers_of_differences():
@@ -92,11 +92,11 @@ def test_pixel_statistics_are_the_log_powers_of_differences():
     bands = [np.diff(np.diff(y, down, 1), across, 2) for y in (x, half) for down, across in orders]
     powers = [x.var((1, 2)), *(np.square(band).mean((1, 2)) for band in bands)]
     expected = np.column_stack([x.mean((1, 2)) / 64, *np.log1p(powers)])
-    np.testing.assert_allclose(pixel_statistics(jnp.asarray(images)), expected, rtol=1e-5)
+    np.testing.assert_allclose(pixel_statistics(jnp.asarray(images), 2), expected, rtol=1e-5)
 
 
 def test_a_quiet_density_leaves_the_heads_alone_and_a_loud_one_is_the_reason():
     evidence = jnp.array([[0.0, -1.0, 2.0], [0.0, 6.0, 2.0], [40.0, 6.0, 2.0], [41.0, 6.0, 2.0]])
-    objections = fused.objections(evidence)
+    objections = fused.objections(evidence, np.array([2.5, 2.5]), 3.0)
     np.testing.assert_allclose(fused.combine(objections), [2, 12.5, 114.5, 117.5], atol=1e-3)
     assert objections.argmax(-1).tolist() == [2, 1, 0, 0]

@@ -3,8 +3,13 @@ import pytest
 from scipy.stats import binom
 
 from turing_jax import TuringError
+from turing_jax.data.images import Images
+from turing_jax.data.samples import Samples
 from turing_jax.posthoc import guarantees
+from turing_jax.posthoc.conformal import stand_ins
+from turing_jax.posthoc.constants import Constants
 from turing_jax.posthoc.drift import drifted_source
+from turing_jax.posthoc.held import Findings, Held
 from turing_jax.posthoc.verdict import Verdict
 
 
@@ -41,9 +46,10 @@ def test_candidates_cover_as_often_as_asked():
 
 
 def test_one_small_set_gives_both_the_scales_and_an_honest_rate():
-    evidence = np.random.default_rng(0).exponential(size=(30, 2)).astype(np.float32)
-    verdict = Verdict(("early", "heads"))
-    verdict.fit_and_calibrate(evidence)
+    evidence = np.random.default_rng(0).uniform(size=(30, 2)).astype(np.float32)
+    verdict, rows = Verdict(("early", "heads"), (2.5,), Constants()), np.arange(30)
+    samples = Samples(Images(evidence), np.full(30, -1), groups=rows, copies=rows)
+    verdict.fit(Held(Findings(evidence, np.zeros((30, 2)), 0 * rows), samples))
     others = [np.delete(np.float64(evidence), row, 0) for row in range(30)]
     z = np.array([(own - o.mean(0)) / o.std(0) for own, o in zip(evidence, others, strict=True)])
     expected = np.sort(z[:, 1] + np.logaddexp(0, 3 * (z[:, 0] - 2.5)))
@@ -56,3 +62,21 @@ def test_drift_is_reported_of_shifted_batches_and_not_of_ordinary_ones(shift, le
     batches = rng.normal([shift, 0, 0], size=(300, 40, 3))
     found = [drifted_source(b.mean(0), rng.binomial(40, 0.05) / 40, 40, 300, 0.05) for b in batches]
     assert least <= np.mean([source is not None for source in found]) <= most
+
+
+def test_a_stricter_error_rate_accepts_a_subset():
+    rng, rates = np.random.default_rng(0), np.linspace(0.005, 0.15, 30)
+    for count in rng.integers(100, 2000, 60):
+        doubt = rng.random(count)
+        wrong = rng.random(count) < rng.uniform(0, 0.02) + rng.uniform(0, 0.2) * doubt**2
+        bounds = [guarantees.acceptance(doubt, wrong, rate).doubt_below for rate in rates]
+        assert bounds == sorted(bounds)
+
+
+def test_a_group_stands_in_once_however_large():
+    own, sizes = np.array([3.0, 1.0, 2.0]), [50, 1, 7]
+    assert stand_ins(own.repeat(sizes), np.arange(3).repeat(sizes)).tolist() == [1, 2, 3]
+    unlike = np.random.default_rng(0).permutation(np.linspace(0, 1, 4000))
+    np.testing.assert_allclose(
+        stand_ins(unlike, np.arange(4000) % 4), [0.2, 0.4, 0.6, 0.8], atol=1e-3
+    )

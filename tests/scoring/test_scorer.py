@@ -8,13 +8,13 @@ from tests.helpers import arrays_in, digits, noise, tiny
 from turing_jax.data.augment import normalise
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
-from turing_jax.deploy.saved_model import load_model
+from turing_jax.deploy.saved_model import load_contents
 from turing_jax.runtime.devices import make_mesh
 from turing_jax.scoring.inference import Pass
 
 
 def test_any_number_of_images_comes_back_in_order_from_one_compilation(tiny_run):
-    scorer, pixels = load_model(tiny_run).scorer, digits()[0][:103]
+    scorer, pixels = load_contents(tiny_run).scorer.head, digits()[0][:103]
     run = Pass(scorer, ("logits",), 32, make_mesh(jax.devices()[:4]))
     expected = scorer.method(normalise(pixels, scorer.mean, scorer.std)).logits
     np.testing.assert_allclose(run(Images(pixels))["logits"], expected, atol=1e-4)
@@ -23,7 +23,7 @@ def test_any_number_of_images_comes_back_in_order_from_one_compilation(tiny_run)
 
 
 def test_the_saved_covariance_counts_each_training_image_once(tiny_run):
-    scorer, pixels = load_model(tiny_run).scorer, load_dataset(tiny()).train.images[:]
+    scorer, pixels = load_contents(tiny_run).scorer.head, load_dataset(tiny()).train.images[:]
     assert len(pixels) % tiny().eval.batch_size
     outputs = scorer.method(normalise(pixels, scorer.mean, scorer.std))
     phi = np.float64(outputs.heads[0].random_features)
@@ -33,7 +33,7 @@ def test_the_saved_covariance_counts_each_training_image_once(tiny_run):
 
 def test_turing_is_the_weighted_mean_of_the_exits(tiny_run):
     stored = arrays_in(tiny_run / "scores.npz")
-    weights = load_file(tiny_run / "model/weights.safetensors")["method/combination"]
+    weights = load_file(tiny_run / "model/weights.safetensors")["head/method/combination"]
     assert weights[0] != weights[1]
     expected = np.average([stored["test/exit1"], stored["test/exit2"]], axis=0, weights=weights)
     np.testing.assert_allclose(stored["test/turing"], expected, atol=1e-6)

@@ -9,12 +9,13 @@ import pytest
 from tests.helpers import tiny
 from turing_jax.config import load_config, override
 from turing_jax.data.augment import Augmentation
+from turing_jax.data.readers import Pictures
 from turing_jax.methods import METHODS
 from turing_jax.models.state import get_arrays, with_arrays
 from turing_jax.runtime.devices import make_mesh
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.embedding import Embedder
-from turing_jax.scoring.scorer import Scorer
+from turing_jax.scoring.encoder import FrozenBackbone
+from turing_jax.scoring.scorer import build_scorer
 from turing_jax.training.optimiser import make_optimiser
 from turing_jax.training.step import initial_state, make_step
 
@@ -38,7 +39,7 @@ def forward(module):
 def test_the_step_and_the_scorer(name, platform, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     config = tiny(SMALL | {"method": name})
-    description = Description(config, [0, 1, 2], (8, 8, 1), (0.5,), (0.2,))
+    description = Description(config, [0, 1, 2], Pictures((8, 8, 1)), (0.5,), (0.2,))
     method, optimiser = description.build_method(), make_optimiser(config, 10)
     augment, mesh = Augmentation(True, 1, 2, (0.5,), (0.2,)), make_mesh(jax.devices()[:2])
     images, labels = np.zeros((2, 4, 8, 8, 1), np.uint8), np.zeros((2, 4), np.int32)
@@ -48,7 +49,7 @@ def test_the_step_and_the_scorer(name, platform, monkeypatch):
     heads = [line for line in found if "dot_general" in line]
     assert heads and all("HIGHEST" in line and "bf16" not in line for line in heads)
 
-    scorer = Scorer(method, description)
+    scorer = build_scorer(description, method=method)
     found = products(lowered(forward(scorer), platform, get_arrays(scorer), images[0]))
     assert found and all("HIGHEST" in line and "bf16" not in line for line in found)
 
@@ -57,7 +58,9 @@ def test_the_step_and_the_scorer(name, platform, monkeypatch):
 def test_the_embedder(platform, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     config = override(load_config("photos"), {"model.width": 8})
-    embedder = Embedder(Description(config, [0], (28, 28, 3), (0.5,) * 3, (0.2,) * 3))
+    embedder = FrozenBackbone(
+        Description(config, [0], Pictures((28, 28, 3)), (0.5,) * 3, (0.2,) * 3)
+    )
     pixels = np.zeros((2, 28, 28, 3), np.uint8)
     found = products(lowered(forward(embedder), platform, get_arrays(embedder), pixels))
     assert found and all("HIGHEST" in line for line in found)

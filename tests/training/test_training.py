@@ -12,6 +12,7 @@ from tests.helpers import digits, noise, tiny
 from turing_jax import TuringError
 from turing_jax.data.augment import Augmentation
 from turing_jax.data.images import Images
+from turing_jax.data.readers import Pictures
 from turing_jax.errors import Interrupted
 from turing_jax.models.state import get_arrays
 from turing_jax.runtime.devices import make_mesh
@@ -27,7 +28,7 @@ TEN_STEPS = {"train.epochs": 2, "train.batch_size": 16, "train.learning_rate": 0
 
 def ten_steps(folder, settings=None, devices=1, store=Checkpoints):
     config, (pixels, labels) = tiny(TEN_STEPS | (settings or {})), digits()
-    model = Description(config, [*range(7)], (8, 8, 1), (0.3,), (0.4,)).build_method()
+    model = Description(config, [*range(7)], Pictures((8, 8, 1)), (0.3,), (0.4,)).build_method()
     feed = Feed(Images(pixels[:80]), labels[:80], config, make_mesh(jax.devices()[:devices]))
     history = train(model, feed, Augmentation(True, 1, 2, (0.3,), (0.4,)), config, store(folder))
     return get_arrays(model), history.rows

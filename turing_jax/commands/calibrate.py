@@ -5,9 +5,12 @@
 With labels (class folders or a table), its probabilities and guarantees are reset too.
 """
 
+from pathlib import Path
+
 from turing_jax.errors import TuringError
+from turing_jax.report.tables import as_csv
 from turing_jax.runtime.process import Parser, tune
-from turing_jax.runtime.storage import local_path
+from turing_jax.runtime.storage import local_path, write_text
 
 
 def main(arguments: list[str]) -> None:
@@ -20,12 +23,19 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     output = local_path(flags.output)
     tune(device_per_core=True)
-    from turing_jax.deploy.predictor import load
+    from turing_jax.data.ledger import Ledger
+    from turing_jax.deploy.model import load
     from turing_jax.deploy.saved_model import check_target, model_folder
 
     if output.resolve() == model_folder(local_path(flags.model)).resolve():
         raise TuringError("--output is the old model; choose another folder")
     check_target(output)
+    listed = Path(f"{output.resolve()}.set_aside.csv")
+    if listed.exists() and not listed.read_bytes().startswith(as_csv(Ledger().table()).encode()):
+        raise TuringError(f"{listed} is not a list of ours; move it away, or choose another folder")
     site = load(flags.model).calibrate(flags.images if flags.images[1:] else flags.images[0])
     site.save(output)
-    print(f"Wrote {output}, calibrated on {site.scorer.verdict.calibration_size} images")
+    print(f"Wrote {output}, calibrated on {site.scorer.verdict.calibration_size} images or groups")
+    if site.set_aside or listed.exists():
+        write_text(listed, as_csv(site.set_aside.table()))
+        print(f"{listed} lists the {len(site.set_aside)} images that were merged or set aside")

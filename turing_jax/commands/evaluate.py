@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
     output = local_path(flags.output)
     tune(device_per_core=True)
     from turing_jax.config import items
-    from turing_jax.deploy.predictor import load
+    from turing_jax.deploy.model import load
     from turing_jax.report.summary import summary
 
     strays = [

@@ -17,15 +17,10 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_rates()
     flags = parser.parse_args(arguments)
-    from turing_jax.deploy.predictor import load
+    from turing_jax.deploy.model import load
 
-    predictor = load(flags.model)
     options = {key: getattr(flags, key) for key in ("error_rate", "coverage", "any_size")}
-    predictor.export(flags.output, flags.false_alarm_rate, **options)
-    if sizes := predictor.model.description.feature_sizes:
-        takes = f"float32 input of shape {('batch', sum(sizes))}"
-    elif flags.any_size:
-        takes = f"{'uint16' if predictor.deep else 'uint8'} pictures of any size"
-    else:
-        takes = f"uint8 input of shape {('batch', *predictor.image_shape)}"
-    print(f"Wrote {flags.output}, for {takes}")
+    model = load(flags.model)
+    model.export(flags.output, flags.false_alarm_rate, **options)
+    dtype, shape = model.description.reader.onnx_input(flags.any_size)
+    print(f"Wrote {flags.output}, for {dtype.__name__} input of shape {('batch', *shape)}")

@@ -9,8 +9,8 @@ An unreadable file gets a row with its error, the rest are scored, and the exit 
 import argparse
 import contextlib
 import sys
-import warnings
 
+from turing_jax.deploy.outputs import check_output
 from turing_jax.errors import TuringError
 from turing_jax.report.verdicts import WRITERS, columns_of
 from turing_jax.runtime.process import Parser, collector_paused, note, tune
@@ -47,19 +47,21 @@ def main(arguments: list[str]) -> None:
     flags = _parse(arguments)
     from tqdm import tqdm
 
-    from turing_jax.data.inputs import list_inputs
+    from turing_jax.data.inputs import count_inputs, files_in
 
-    with warnings.catch_warnings(action="ignore"):  # they come again, when the files are scored
-        total = sum(1 for _ in list_inputs(flags.inputs, deep=True))
+    total = count_inputs(flags.inputs)
+    few = total is not None and total <= _FEW
     with collector_paused():
-        tune(device_per_core=total > _FEW)
-        from turing_jax.deploy.predictor import load
+        tune(device_per_core=not few)
+        from turing_jax.deploy.model import load
         from turing_jax.report.batch_summary import BatchSummary
 
-    predictor = load(flags.model, batch_size=flags.batch_size, quick_start=total <= _FEW)
+    model = load(flags.model, batch_size=flags.batch_size, quick_start=few)
+    if flags.output:
+        check_output(flags.output, model.home, files_in(flags.inputs))
     rates = {"error_rate": flags.error_rate, "coverage": flags.coverage}
-    chunks = predictor.stream(flags.inputs, flags.false_alarm_rate, explain=flags.explain, **rates)
-    verdict, rate = predictor.scorer.verdict, flags.false_alarm_rate or predictor.false_alarm_rate
+    chunks = model.stream(flags.inputs, flags.false_alarm_rate, explain=flags.explain, **rates)
+    verdict, rate = model.scorer.verdict, flags.false_alarm_rate or model.false_alarm_rate
     summary = BatchSummary(verdict.reasons, verdict.calibration_size, rate)
     reason = flags.explain or flags.format == "table"
     count, failures, first_failure = 0, 0, ""
@@ -70,10 +72,10 @@ def main(arguments: list[str]) -> None:
             file = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
         file.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         bar = stack.enter_context(
-            tqdm(total=total, unit=" images", delay=2, mininterval=1, disable=total <= _FEW)
+            tqdm(total=total, unit=" images", delay=2, mininterval=1, disable=few)
         )
         for chunk in chunks:
-            columns = columns_of(chunk, predictor.class_names, reason, flags.top or 0)
+            columns = columns_of(chunk, model.class_names, reason, flags.top or 0)
             WRITERS[flags.format](file, columns, not count)
             errors = chunk.error[chunk.error != ""]
             failures, first_failure = failures + len(errors), first_failure or "".join(errors[:1])

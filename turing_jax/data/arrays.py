@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.images import Source, Split, as_labels, as_pixels
+from turing_jax.data.images import Images, as_labels, as_pixels
+from turing_jax.data.samples import Samples, Source
 from turing_jax.errors import TuringError
 
 
@@ -24,24 +25,24 @@ def read_numpy(path: Path, keys: tuple[str, ...] = ()) -> Any:
         raise TuringError(f"{path} is damaged, or is not a NumPy file of numbers") from error
 
 
-def split_of(arrays: Mapping[str, Any], split: str, name: str) -> Split | None:
+def split_of(arrays: Mapping[str, Any], split: str, name: str) -> Samples | None:
     if arrays.get(f"{split}_images") is None:
         return None
     pixels = as_pixels(arrays[f"{split}_images"], f"{name}: {split}_images")
     labels = arrays.get(f"{split}_labels")
     groups = arrays.get(f"{split}_groups")
-    return Split(
-        pixels,
+    return Samples(
+        Images(pixels),
         None if labels is None else as_labels(labels, len(pixels), f"{name}: {split}_labels"),
         groups=None if groups is None else as_labels(groups, len(pixels), f"{name}: groups"),
     )
 
 
-def read_array_file(path: Path, split: str) -> Split | None:
+def read_array_file(path: Path, split: str) -> Samples | None:
     """An .npy file is test images without labels."""
     loaded = read_numpy(path, tuple(f"{split}_{key}" for key in ("images", "labels", "groups")))
     if isinstance(loaded, np.ndarray):
-        return Split(as_pixels(loaded, str(path))) if split == "test" else None
+        return Samples(Images(as_pixels(loaded, str(path)))) if split == "test" else None
     return split_of(loaded, split, str(path))
 
 

@@ -1,101 +1,150 @@
-"""Picture files, decoded once and in parallel into a memory-mapped array."""
+"""What training keeps for next time: decoded pictures and embeddings. Private, checked, bounded."""
 
+import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+import shutil
+import sqlite3
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from tqdm.auto import tqdm
 
-from turing_jax.data.pictures import Item, Preprocessing, is_too_large, name_of
-from turing_jax.errors import TuringError
-from turing_jax.runtime.process import usable_cores
+from turing_jax.data.decoding import decode_all, decoded
+from turing_jax.data.pictures import Preprocessing
 from turing_jax.runtime.storage import (
-    cache_folder,
     clear_scratch,
     digest,
+    private_cache,
     replacing,
     sha256,
     write_json,
 )
 
-# Raise it whenever a file would decode to other pixels, so that no cache outlives a mend.
-VERSION = 2
-_AT_ONCE = 256
+# Raise it whenever the same file or weights would give other numbers. Older entries are dropped.
+VERSION = 3
+MOST_BYTES = 20 * 10**9
+_KINDS = ("pictures", "embeddings", "compiled")
 
 
-def try_decoding(items: Sequence[Item], preprocessing: Preprocessing) -> list[Any]:
-    """Return each item's pixels, or its error."""
-
-    def attempt(item: Item) -> np.ndarray | TuringError:
-        try:
-            return preprocessing(item)
-        except TuringError as error:
-            return TuringError(str(error))  # without the frames, which hold the picture
-        except MemoryError:
-            return TuringError(f"cannot read {item}: there is not enough memory to resize it")
-
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        results = list(pool.map(attempt, items))
-    # Tried again alone, since it may have been a neighbour that took all the memory.
-    pairs = zip(items, results, strict=True)
-    return [attempt(item) if isinstance(result, TuringError) else result for item, result in pairs]
-
-
-def decode_all(items: Sequence[Item], preprocessing: Preprocessing) -> Iterator[np.ndarray]:
-    """Yield every item's pixels; or, once all were tried, name the first that failed."""
-    for item in filter(is_too_large, filter(name_of, items)):
-        preprocessing(item)  # refuses it, before time is spent on the others
-    faults, remaining = [], iter(tqdm(items, "decoding", delay=2))
-    while chunk := list(islice(remaining, _AT_ONCE)):
-        results = try_decoding(chunk, preprocessing)
-        faults += [result for result in results if isinstance(result, TuringError)]
-        if not faults:
-            yield from results
-    if faults:
-        others = f"; {len(faults) - 1} more files cannot be read either" if faults[1:] else ""
-        raise TuringError(f"{faults[0]}{others}")
+def _entry(kind: str, key: object) -> Path | None:
+    if not (cache := private_cache()):
+        return None
+    folder = cache / kind / f"{VERSION}-{digest(key)[:24]}"
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.touch()
+    return folder
 
 
 def _stamp(path: str) -> str:
     found = os.stat(path)
-    return digest((os.path.abspath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+    return digest((path, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
 
 
-def _stamps_in(pixels: Path, index: Path) -> list[str]:
-    """Which file each cached row came from; nothing if the cache is absent or damaged."""
+def _index(folder: Path, checked: bool) -> list[list]:
+    """Each cached row's file, its stamp, and its size; nothing if they are absent or damaged."""
     try:
-        record = json.loads(index.read_bytes())
-        return record["stamps"] if record["sha256"] == sha256(pixels) else []
-    except (OSError, ValueError, KeyError):
+        rows, seal = json.loads((folder / "index.json").read_bytes())
+        return rows if not checked or seal == digest((rows, sha256(folder / "pixels.npy"))) else []
+    except (OSError, ValueError):
         return []
 
 
-def decoded(key: object, paths: list[str], preprocessing: Preprocessing) -> np.ndarray:
-    """Return these pictures. Only files that are new or changed since the last time are decoded."""
-    folder = cache_folder() / "pictures" / digest((VERSION, key, preprocessing))[:24]
-    pixels, index, stamps = folder / "pixels.npy", folder / "index.json", list(map(_stamp, paths))
-    folder.mkdir(parents=True, exist_ok=True)
+def pictures(key: object, paths: list[str], rule: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
+    """Like `decoded`, but only files that are new or changed since the last time are decoded."""
+    if not (folder := _entry("pictures", (key, rule))):
+        return decoded(paths, rule)
+    pixels, stamps = folder / "pixels.npy", [_stamp(os.path.abspath(path)) for path in paths]
     with FileLock(folder / "lock"):
-        known = _stamps_in(pixels, index)
-        if known != stamps:
+        known = _index(folder, checked=True)
+        if [stamp for _, stamp, _ in known] != stamps:
             clear_scratch(folder)
-            row_of = {stamp: row for row, stamp in enumerate(known)}
-            old = np.load(pixels, mmap_mode="r") if known else np.empty(0)
-            new = [path for path, stamp in zip(paths, stamps, strict=True) if stamp not in row_of]
-            fresh = decode_all(new, preprocessing)
-            shape = (len(paths), *preprocessing.shape)
+            old = np.load(pixels, mmap_mode="r") if known else ()
+            kept = {stamp: (row, size) for (_, stamp, size), row in zip(known, old, strict=True)}
+            files, known = list(zip(paths, stamps, strict=True)), []
+            fresh = decode_all([path for path, stamp in files if stamp not in kept], rule)
             # Written in sequence: a full disk is then an error, where a memory map would crash.
             with replacing(pixels) as scratch, scratch.open("wb") as file:
-                header = {"descr": "|u1", "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(file, header)
-                for stamp in stamps:
-                    file.write((old[row_of[stamp]] if stamp in row_of else next(fresh)).tobytes())
+                scratch.chmod(0o600)
+                form = {"descr": "|u1", "fortran_order": False, "shape": (len(paths), *rule.shape)}
+                np.lib.format.write_array_header_1_0(file, form)
+                for path, stamp in files:
+                    row, size = kept.get(stamp) or next(fresh)
+                    file.write(row.tobytes())
+                    known.append([os.path.abspath(path), stamp, list(size)])
             fresh.close()  # type: ignore[attr-defined]
-            write_json(index, {"stamps": stamps, "sha256": sha256(pixels)})
-        return np.load(pixels, mmap_mode="r")
+            write_json(folder / "index.json", [known, digest((known, sha256(pixels)))])
+        return np.load(pixels, mmap_mode="r"), np.array([size for *_, size in known])
+
+
+class Embeddings:
+    """Rows of float32 by their sample's hash. Each goes when the path that owns it is gone."""
+
+    def __init__(self, path: Path | None) -> None:
+        if path:
+            path.touch(0o600)
+        self.table = sqlite3.connect(path or ":memory:", timeout=60)
+        self.table.executescript(
+            "PRAGMA auto_vacuum = FULL; PRAGMA secure_delete = ON; CREATE TABLE IF NOT EXISTS "
+            "rows (key INTEGER PRIMARY KEY, owner BLOB, checksum INTEGER, value BLOB)"
+        )
+
+    def get(self, key: int, owner: Path) -> np.ndarray | None:
+        found = "SELECT checksum, CAST(value AS BLOB), CAST(owner AS BLOB) FROM rows WHERE key = ?"
+        checksum, value, before = self.table.execute(found, [key]).fetchone() or (None, b"", b"")
+        if checksum != zlib.crc32(value or b"", key % 2**32):
+            return None
+        if before != bytes(owner):
+            self.table.execute("UPDATE rows SET owner = ? WHERE key = ?", [bytes(owner), key])
+        return np.frombuffer(value, np.float32)
+
+    def put(self, key: int, owner: Path, value: np.ndarray) -> None:
+        row = key, bytes(owner), zlib.crc32(value.tobytes(), key % 2**32), value.tobytes()
+        self.table.execute("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?)", row)
+
+    def drop_orphans(self) -> None:
+        self.table.create_function("is_there", 1, os.path.exists)
+        self.table.execute("DELETE FROM rows WHERE NOT is_there(CAST(owner AS BLOB))")
+
+
+@contextlib.contextmanager
+def _opened(folder: Path | None) -> Iterator[Embeddings]:
+    """A file that is damaged is dropped, and the error goes on to whoever can start again."""
+    try:
+        store = Embeddings(folder and folder / "rows.db")
+        with contextlib.closing(store.table), store.table:
+            yield store
+    except sqlite3.DatabaseError as error:
+        if folder and "locked" not in str(error):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def embeddings(encoder_key: str) -> contextlib.AbstractContextManager[Embeddings]:
+    return _opened(_entry("embeddings", encoder_key))
+
+
+def _is_stale(entry: Path) -> bool:
+    if entry.parent.name == "compiled":
+        return False
+    if not entry.name.startswith(f"{VERSION}-"):
+        return True
+    if entry.parent.name == "embeddings":
+        with contextlib.suppress(sqlite3.DatabaseError), _opened(entry) as store:
+            store.drop_orphans()
+    return not all(os.path.exists(path) for path, *_ in _index(entry, checked=False))
+
+
+def tidy() -> None:
+    """Drop what is gone or of an older version, and then the longest unused past `MOST_BYTES`."""
+    cache, total = private_cache(), 0
+    entries = [entry for kind in _KINDS if cache for entry in cache.glob(f"{kind}/*")]
+    with contextlib.suppress(OSError):  # another process may be tidying too
+        for entry in sorted(entries, key=os.path.getmtime, reverse=True):
+            size = sum(path.stat().st_size for path in (entry, *entry.glob("*")))
+            if _is_stale(entry) or total + size > MOST_BYTES:
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            else:
+                total += size

@@ -1,36 +1,32 @@
-"""Finding pictures that are the same, so that no split parts them.
+"""Finding samples that are the same but for saving, turning or noise.
 
 A grouping gives each row the index of the first row of its group.
 """
 
-import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from jaxtyping import Float, Int
-from PIL import Image
-
-from turing_jax.data.images import Images
-from turing_jax.data.pictures import picture_of
 
 Grouping = Int[np.ndarray, " rows"]
+Points = Float[np.ndarray, "rows dims"]
 
 MOST_FOR_NEAR_COPIES = 100_000
-_NEIGHBOURS, _SEARCHED_DIMS, _THUMBNAIL, _AT_ONCE = 16, 96, 16, 256
-# Copies lie at most this share of the way to the next picture. A fixed distance alone would not
-# do: pictures from a fixed camera are all close to each other.
-_GAP = 0.4
-_FARTHEST_THUMBNAIL = 0.2
+# Copies lie at most this share of the way to the next sample. A fixed distance alone would not do:
+# pictures from a fixed camera are all close to each other.
+_GAP = 0.45
+_CHANCE_PAIRS = 0.02  # how many distinct pairs may pass for copies, on average
+_AT_ONCE = 256
 
 
-def grouped_by(keys: Sequence[object] | np.ndarray) -> Grouping:
+def grouped_by(keys: Iterable[object]) -> Grouping:
     """Rows with equal keys form a group. An empty text is no key."""
     first: dict[object, int] = {}
     rows = [row if key == "" else first.setdefault(key, row) for row, key in enumerate(keys)]
     return np.array(rows, np.int64)
 
 
-def _connected(count: int, starts: np.ndarray, ends: np.ndarray) -> Grouping:
+def connected(count: int, starts: np.ndarray, ends: np.ndarray) -> Grouping:
     from scipy.sparse import coo_matrix, csgraph
 
     links = coo_matrix((np.ones(len(starts), bool), (starts, ends)), (count, count))
@@ -40,79 +36,85 @@ def _connected(count: int, starts: np.ndarray, ends: np.ndarray) -> Grouping:
 def merged(*groupings: Grouping) -> Grouping:
     """Rows that share a group in any of these share one in the result."""
     rows = np.arange(len(groupings[0]))
-    return _connected(len(rows), np.tile(rows, len(groupings)), np.concatenate(groupings))
+    return connected(len(rows), np.tile(rows, len(groupings)), np.concatenate(groupings))
 
 
-def firsts(grouping: Grouping) -> np.ndarray:
+def firsts(grouping: np.ndarray) -> np.ndarray:
     """One row of each group."""
     return np.unique(grouping, return_index=True)[1]
 
 
-def fingerprints(chunks: Iterable[np.ndarray]) -> list[bytes]:
-    return [hashlib.sha256(row.tobytes()).digest() for chunk in chunks for row in chunk]
-
-
-def _nearest_squared(x: np.ndarray) -> np.ndarray:
-    """Each row's squared distance to its nearest other. Far quicker than listing neighbours."""
-    halves, result = np.square(x).sum(1) / 2, np.empty(len(x))
-    for start in range(0, len(x), _AT_ONCE):
-        rows = slice(start, start + _AT_ONCE)
-        closeness = x[rows] @ x.T
+def _nearest_outside(x: Points, rows: np.ndarray, grouping: Grouping) -> np.ndarray:
+    halves, nearest = np.square(x).sum(1) / 2, []
+    for chunk in np.split(rows, range(_AT_ONCE, len(rows), _AT_ONCE)):
+        closeness = x[chunk] @ x.T
         closeness -= halves
-        np.fill_diagonal(closeness[:, start:], -np.inf)
-        result[rows] = 2 * (halves[rows] - closeness.max(1))
-    return result
+        closeness[grouping[chunk, None] == grouping] = -np.inf
+        nearest.append(closeness.argmax(1))
+    return np.concatenate(nearest)
 
 
-def near_copies(
-    vectors: Float[np.ndarray, "rows dims"], labels: np.ndarray, exact: Grouping, farthest: float
-) -> Grouping:
-    """Add to `exact` the rows of one label that are far closer to each other than to any other."""
-    from sklearn.neighbors import NearestNeighbors
-
-    rows = firsts(exact)
-    if not 2 < len(rows) <= MOST_FOR_NEAR_COPIES:
-        return exact
-    dims = vectors.shape[1]
-    if dims > _SEARCHED_DIMS:
-        # A random projection keeps distances well enough for a test this coarse.
-        projection = np.random.default_rng(0).standard_normal((dims, _SEARCHED_DIMS), np.float32)
-        vectors = vectors @ projection / _SEARCHED_DIMS**0.5
-    x = vectors[rows]
-    suspects = np.flatnonzero(_nearest_squared(x) < farthest**2)
-    if not len(suspects):
-        return exact
-    search = NearestNeighbors(n_neighbors=min(_NEIGHBOURS + 1, len(rows)), algorithm="brute")
-    distances, neighbours = search.fit(x).kneighbors(x[suspects])
-    distances = distances[:, 1:]  # the first is the row itself, or one as near
-    before_gap = (distances[:, :-1] < _GAP * distances[:, 1:]) & (distances[:, :-1] < farthest)
-    own, rank = np.nonzero(np.cumsum(before_gap[:, ::-1], axis=1)[:, ::-1])
-    own, rank = np.tile(own, 2), np.r_[rank, rank + 1]
-    starts, ends = rows[suspects[own]], rows[neighbours[own, rank]]
-    same = labels[starts] == labels[ends]
-    near = _connected(len(exact), starts[same], ends[same])
-    # A cluster that is most of its class is that class's look, and no set of copies.
-    _, label, class_sizes = np.unique(labels[rows], return_inverse=True, return_counts=True)
-    most = rows[2 * np.bincount(near[rows])[near[rows]] > class_sizes[label]]
-    near[most] = most
-    return merged(near, exact)
+def _links(x: Points, rows: np.ndarray, farthest: float) -> Iterator[tuple[float, int, int]]:
+    """Borůvka's shortest spanning links, from `rows` until each cluster's next link is long."""
+    grouping = np.arange(len(x))
+    while len(rows) and grouping.any():
+        others = _nearest_outside(x, rows, grouping)
+        lengths = np.linalg.norm(x[rows] - x[others], axis=1)
+        order = np.argsort(lengths, kind="stable")
+        best = order[firsts(grouping[rows[order]])]
+        yield from zip(lengths[best], rows[best], others[best], strict=True)
+        short = best[lengths[best] < farthest]
+        grouping = merged(grouping, connected(len(x), rows[short], others[short]))
+        rows = np.flatnonzero(np.isin(grouping, grouping[rows[short]]))
 
 
-def _pattern(pixels: np.ndarray) -> np.ndarray:
-    """A thumbnail less its mean colour, of length 1: what saving and resizing leave alone."""
-    small = picture_of(pixels).resize((_THUMBNAIL,) * 2, Image.Resampling.BILINEAR)
-    pattern = np.asarray(small, np.float32).reshape(_THUMBNAIL**2, -1)
-    pattern -= pattern.mean(0)
-    return pattern.ravel() / (np.linalg.norm(pattern) + 1e-6)
+def _isolated(x: Points, rows: np.ndarray, farthest: float) -> Iterator[tuple[list[int], float]]:
+    """Yield tight clusters of any size, small ones first, with their longest link over the gap."""
+    leader, longest = np.arange(len(x)), np.zeros(len(x))
+    members = [[row] for row in range(len(x))]
+    for length, *ends in sorted(_links(x, rows, farthest)):
+        small, large = sorted(leader[ends], key=lambda side: len(members[side]))
+        if small == large:
+            continue
+        for side in (small, large):
+            if members[side][1:] and longest[side] < min(farthest, _GAP * length):
+                yield list(members[side]), longest[side] / length
+        leader[members[small]], longest[large] = large, length
+        members[large] += members[small]
 
 
-def picture_copies(sets: list[Images], labels: np.ndarray) -> tuple[Grouping, Grouping]:
-    """Group the rows of all the sets: identical pictures, and those with re-saved ones too."""
-    stored = [Images(each.pixels, rows=each.rows) for each in sets]
-    alike = len({each.image_shape for each in stored}) == 1
-    sets = stored if alike else sets
-    exact = grouped_by(fingerprints(chunk for each in sets for chunk in each.chunks()))
-    if min(sets[0].image_shape[:2]) < _THUMBNAIL or len(exact) > MOST_FOR_NEAR_COPIES:
-        return exact, exact
-    patterns = [_pattern(row) for each in sets for chunk in each.chunks() for row in chunk]
-    return exact, near_copies(np.stack(patterns), labels, exact, _FARTHEST_THUMBNAIL)
+def _telling_gap(x: Points) -> float:
+    """Among points that vary in d ways, a share g^d is by chance g times nearer to one than to the
+    next. So few ways need a wider gap. d comes from the second and sixth neighbours' distances."""
+    from scipy.spatial.distance import cdist
+
+    if len(x) < 8:
+        return _GAP
+    distances = np.partition(cdist(x[:: -(-len(x) // 200)], x), (2, 6), axis=1) + 1e-12
+    per_way = np.median(np.log(distances[:, 6] / distances[:, 2])) / 1.2
+    return (_CHANCE_PAIRS / len(x)) ** per_way
+
+
+def near_copies(x: Points, labels: np.ndarray, farthest: float, start: int = 0) -> Grouping:
+    """Group distinct rows that are far closer to each other than to any other.
+
+    Only groups that hold a row from `start` on are looked for.
+    """
+    if not 2 < len(x) <= MOST_FOR_NEAR_COPIES:
+        return np.arange(len(x))
+    x = np.asarray(x - np.median(x, axis=0), np.float32)
+    _, label, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    found = []
+    for rows, ratio in _isolated(x, np.arange(start, len(x)), farthest):
+        # A cluster that is much of its class is one of that class's looks, and no set of copies.
+        if len(rows) <= class_sizes[label[min(rows)]] / (2 if len(rows) <= 8 else 5):
+            found.append((rows, ratio))
+
+    def within(gap: float) -> Grouping:
+        grouping = np.arange(len(x))
+        for rows, ratio in found:
+            if ratio < gap:
+                grouping[rows] = min(rows)
+        return grouping
+
+    return within(_telling_gap(x[firsts(within(_GAP))]) if found else _GAP)

@@ -1,5 +1,6 @@
 """One reading of a folder: which of its folders are wrappers, splits and classes."""
 
+import functools
 import os
 import re
 import unicodedata
@@ -10,6 +11,7 @@ from pathlib import Path
 from turing_jax.config import items
 from turing_jax.data.files import ENDINGS, find_pictures, is_clutter, some, warn_of_unread
 from turing_jax.data.listing import Entry, Listing
+from turing_jax.data.rules import LATEST, RULES
 from turing_jax.errors import TuringError
 
 Parts = tuple[str, ...]  # a picture's path below some folder
@@ -34,6 +36,7 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+@functools.lru_cache(2**16)
 def role_of(name: str, loosely: bool = False) -> tuple[str, int]:
     """Return the role that a name suggests, or "", and a rank among such names.
 
@@ -120,11 +123,11 @@ def _class_then_split(tree: Tree) -> bool:
 
 
 class _Reader:
-    def __init__(self, root: Path, released: bool) -> None:
-        self.root, self.released = root, released
+    def __init__(self, root: Path, version: int = LATEST) -> None:
+        self.root, self.loose = root, RULES[version].loose_layouts
         others: list[str] = []
         paths = [
-            p for p in find_pictures(root, others) if not released or p.lower().endswith(ENDINGS)
+            p for p in find_pictures(root, others) if self.loose or p.lower().endswith(ENDINGS)
         ]
         self.pictures = [Path(os.path.relpath(path, root)).parts for path in paths]
         warn_of_unread(others)
@@ -162,7 +165,7 @@ class _Reader:
             roles = {} if layout == "classes" else _named_roles(tree, layout, self.root)
         if not roles:
             entries = self.split((), self.pictures, classes)
-            if layout != "auto" or self.released or not _class_then_split(tree):
+            if layout != "auto" or not self.loose or not _class_then_split(tree):
                 return {"train": entries}
             found = defaultdict(list)
             for entry in entries:
@@ -189,7 +192,7 @@ class _Reader:
     def guess(self, tree: Tree) -> dict[str, str]:
         if _class_then_split(tree):
             return {}
-        if not self.released:
+        if self.loose:
             return _guessed_roles(tree, self.root)
         exact = [name for name in tree if role_of(name)[0] and role_of(name)[1] < 10]
         return (
@@ -200,19 +203,16 @@ class _Reader:
 
 
 def read_folder(
-    root: Path, layout: str = "auto", classes: set[str] | None = None, released: bool = False
+    root: Path, layout: str = "auto", classes: set[str] | None = None, version: int = LATEST
 ) -> Listing:
-    """A folder with the name of one of `classes` is never taken for a wrapper or a split.
-
-    `released` finds splits as format version 2 did, by their exact names alone.
-    """
-    reader = _Reader(root, released)
+    """A folder with the name of one of `classes` is never taken for a wrapper or a split."""
+    reader = _Reader(root, version)
     return Listing(reader.splits(layout, classes or set()), root, reader.remarks)
 
 
 def unlabelled_pictures(root: Path) -> Listing:
     """The pictures of the test split if the folder is split, and otherwise all of them."""
-    reader = _Reader(root, released=False)
+    reader = _Reader(root)
     above, pictures = _unwrapped(reader.pictures, set())
     tree = _tree(pictures)
     tests = [name for name in tree if role_of(name)[0] == "test"]

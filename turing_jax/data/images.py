@@ -2,14 +2,13 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from turing_jax.data.pictures import Shape, fit_picture, picture_of
+from turing_jax.data.pictures import Preprocessing
 from turing_jax.errors import TuringError
 
 ClassName = str | int  # a number where the source has no names
@@ -17,39 +16,50 @@ ClassName = str | int  # a number where the source has no names
 _CHUNK_BYTES = 2**24
 
 
+class _Joined:
+    """Sets of one shape laid end to end, without a copy."""
+
+    def __init__(self, first: "Images", second: "Images") -> None:
+        self.first, self.second, self.dtype = first, second, first.pixels.dtype
+        self.shape = (len(first) + len(second), *first.image_shape)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        early = rows < len(self.first)
+        found = np.empty(np.shape(rows) + self.shape[1:], self.dtype)
+        found[early] = self.first[rows[early]]
+        found[~early] = self.second[rows[~early] - len(self.first)]
+        return found
+
+
 class Images:
-    """Some rows of a uint8 NHWC array, resized as they are read. The array may be on disk."""
+    """Some rows of an array that may be on disk: uint8 NHWC, resized as it is read, or vectors."""
 
     def __init__(
-        self,
-        pixels: np.ndarray,
-        shape: Shape | None = None,
-        rows: np.ndarray | None = None,
-        resize: str = "bilinear",
+        self, pixels: Any, resizing: Preprocessing | None = None, rows: np.ndarray | None = None
     ) -> None:
-        self.pixels, self.resize = pixels, resize
-        self.rows = np.arange(len(pixels)) if rows is None else rows
-        self.image_shape = tuple(shape or pixels.shape[1:])
+        self.pixels, self.resizing = pixels, resizing
+        self.rows = np.arange(pixels.shape[0]) if rows is None else rows
+        self.image_shape = resizing.shape if resizing else pixels.shape[1:]
         self.shape = (len(self.rows), *self.image_shape)
-        self.nbytes = math.prod(self.shape)
+        self.nbytes = math.prod(self.shape) * pixels.dtype.itemsize
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: Any) -> np.ndarray:
         rows = self.rows[index]
-        if self.pixels.shape[1:] == self.image_shape:
+        if self.resizing is None or self.pixels.shape[1:] == self.image_shape:
             return np.asarray(self.pixels[rows])
-        pictures = (picture_of(self.pixels[row]) for row in np.ravel(rows))
-        fitted = [fit_picture(picture, self.image_shape, self.resize) for picture in pictures]
+        fitted = [self.resizing(self.pixels[row]) for row in np.ravel(rows)]
         return np.array(fitted, np.uint8).reshape(*np.shape(rows), *self.image_shape)
 
-    def select(self, index: Any) -> "Images":
-        return Images(self.pixels, self.image_shape, self.rows[index], self.resize)
+    def __add__(self, other: "Images") -> "Images":
+        if other.pixels is self.pixels:
+            return Images(self.pixels, self.resizing, np.r_[self.rows, other.rows])
+        return Images(_Joined(self, other))
 
-    def holding(self, pixels: np.ndarray) -> "Images":
-        """Other pixels, resized as these are."""
-        return Images(pixels, self.image_shape, resize=self.resize)
+    def select(self, index: Any) -> "Images":
+        return Images(self.pixels, self.resizing, self.rows[index])
 
     def chunks(self) -> Iterator[np.ndarray]:
         size = max(1, _CHUNK_BYTES // math.prod(self.image_shape))
@@ -61,22 +71,6 @@ class Images:
         for chunk in Images(self.pixels, rows=self.rows).chunks():
             total.update(np.ascontiguousarray(chunk).data)
         return total.hexdigest()
-
-
-@dataclass(frozen=True)
-class Split:
-    pixels: np.ndarray  # uint8 (N, H, W, C)
-    labels: np.ndarray | None = None
-    paths: list[str] | None = None
-    groups: np.ndarray | None = None  # names of what no split may part
-
-
-@dataclass(frozen=True)
-class Source:
-    """A data set whose splits are read on demand: an OOD set needs only its test files."""
-
-    read: Callable[[str], Split | None]  # "train", "val" or "test"; None where there is none
-    class_names: Callable[[], list[ClassName] | None] = lambda: None
 
 
 def as_pixels(array: Any, name: str, deep: bool = False) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What users hand to `fit`, `predict`, `evaluate` and `calibrate`, as pictures."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -111,3 +112,16 @@ def items_of(inputs: Iterable[Input]) -> list[Item]:
     if errors := [each.error for each in inputs if each.error]:
         raise TuringError(errors[0])
     return [each.item for each in inputs]
+
+
+def files_in(paths: Iterable[str]) -> Iterator[str]:
+    """Those named, and the pictures below them. A folder's faults are named when it is read."""
+    for path in map(os.path.expanduser, paths):
+        with contextlib.suppress(OSError):
+            yield from find_pictures(Path(path)) if os.path.isdir(path) else [path]
+
+
+def count_inputs(paths: Iterable[str]) -> int | None:
+    """None if some are arrays, whose rows are not known until they are read."""
+    arrays = [path.lower().endswith((".npy", ".npz")) for path in files_in(paths)]
+    return None if any(arrays) else len(arrays)

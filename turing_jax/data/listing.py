@@ -7,14 +7,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turing_jax.config import Config
+from turing_jax.config import Config, fixed_size
 from turing_jax.data import cache
+from turing_jax.data.decoding import decoded
 from turing_jax.data.files import some
-from turing_jax.data.images import ClassName, Source, Split
-from turing_jax.data.pictures import Item, Preprocessing, Shape, read_picture, used_levels
+from turing_jax.data.images import ClassName, Images
+from turing_jax.data.pictures import (
+    MOST_STRETCH,
+    Item,
+    Levels,
+    Preprocessing,
+    Shape,
+    own_size,
+    read_picture,
+    used_levels,
+)
+from turing_jax.data.rules import Rules
+from turing_jax.data.samples import Samples
 
 _SAMPLED = 200
 _LARGEST_AUTOMATIC_SIDE = {"small": 64, "imagenet": 224}
+_SMALLEST_SIDE = 8
 
 
 class Entry(NamedTuple):
@@ -39,55 +52,59 @@ class Listing:
             lines.append(f"  {title}: {len(entries)} pictures; {some(classes, 30) or 'no labels'}")
         return "\n".join(lines + [f"  {remark}" for remark in self.remarks])
 
-    def read(self, role: str, preprocessing: Preprocessing) -> Split | None:
+    def read(self, role: str, rule: Preprocessing, cached: bool = False) -> Samples | None:
         if not self.splits.get(role):
             return None
         items, names, labels, groups = map(list, zip(*self.splits[role], strict=True))
-        if self.root:
-            pixels = cache.decoded((self.root.resolve(), role), items, preprocessing)
-        else:
-            pixels = np.stack(list(cache.decode_all(items, preprocessing)))
-        return Split(
-            pixels,
+        root = self.root and self.root.absolute()
+        pixels, sizes = (
+            cache.pictures((root, role), items, rule) if root and cached else decoded(items, rule)
+        )
+        return Samples(
+            Images(pixels),
             None if None in labels else np.array(labels),
-            names if all(names) else None,
-            np.array(groups) if any(groups) else None,
+            np.array(names) if all(names) else None,
+            np.array(groups, str),
+            sizes=sizes,
+            root=root.parent if root and root.is_file() else root,
         )
 
-    def source(self, preprocessing: Preprocessing) -> Source:
-        return Source(lambda role: self.read(role, preprocessing))
 
+class Survey(NamedTuple):
+    """What a sample of the training pictures shows."""
 
-def model_shape(config: Config, native: Shape) -> Shape:
-    side = config.data.image_size
-    channels = 3 if config.model.pretrained else min(3, native[2])
-    return (side, side, channels) if side else (*native[:2], channels)
+    sizes: np.ndarray  # (pictures, 2)
+    channels: int
+    levels: Levels | None = None
 
+    @classmethod
+    def of(cls, items: list[Item], most: int = _SAMPLED) -> "Survey":
+        sizes, channels, counts = [], 1, np.zeros(2**16, np.int64)
+        for item in items[:: -(-len(items) // most)]:
+            picture = read_picture(item, least_side=1)
+            sizes.append(own_size(picture))
+            channels = max(channels, len(picture.getbands()))
+            if picture.mode == "I;16":
+                counts += np.bincount(np.asarray(picture).ravel(), minlength=2**16)
+        return cls(np.array(sizes), channels, used_levels(counts) if counts.any() else None)
 
-def survey(items: list[Item], most: int, sizes_matter: bool = True) -> tuple[Shape, np.ndarray]:
-    """From a sample: a typical shape, and how often each 16-bit grey value occurs.
-
-    The shape is the pictures' own if they share a small one, and otherwise a square.
-    """
-    sample = items[:: -(-len(items) // _SAMPLED)]
-    if not sizes_matter:
-        # Only the depth is then wanted, and JPEGs, which are slow to decode, have none.
-        sample = [item for item in sample if not str(item).lower().endswith((".jpg", ".jpeg"))]
-    sizes, channels, counts = [], 1, np.zeros(2**16, np.int64)
-    for picture in map(read_picture, sample):
-        sizes.append(picture.size[::-1])
-        channels = max(channels, len(picture.getbands()))
-        if picture.mode == "I;16":
-            counts += np.bincount(np.asarray(picture).ravel(), minlength=2**16)
-    if len(set(sizes)) == 1 and max(sizes[0]) <= most:
-        return (*sizes[0], channels), counts
-    side = min(most, int(np.median(sizes or most)))
-    return (side, side, channels), counts
-
-
-def choose_preprocessing(listing: Listing, config: Config) -> Preprocessing:
-    items = [entry.item for entry in listing.splits["train"]]
-    fixed = config.data.image_size and config.model.pretrained
-    native, counts = survey(items, _LARGEST_AUTOMATIC_SIDE[config.model.stem], not fixed)
-    levels = used_levels(counts) if counts.any() else None
-    return Preprocessing(model_shape(config, native), config.data.resize, levels, shrink=True)
+    def model_shape(self, config: Config, rules: Rules, patch: int, listed: bool) -> Shape:
+        """Files keep a size that they share only if it is small. Arrays keep any."""
+        channels = 3 if config.model.pretrained else min(3, self.channels)
+        if fixed := fixed_size(config):
+            return (*fixed, channels)
+        side, most = config.data.image_size, _LARGEST_AUTOMATIC_SIDE[config.model.stem]
+        shared = (self.sizes == self.sizes[0]).all()
+        if not side and shared and (self.sizes.max() <= most or not listed):
+            return (*self.sizes[0].tolist(), channels)
+        side = side or min(most, int(np.median(self.sizes)))
+        # The middle half's mean, so that as many upright as lying pictures give a square.
+        slants = np.sort(np.log(self.sizes[:, 1] / self.sizes[:, 0]))
+        slant = slants[len(slants) // 4 : len(slants) - len(slants) // 4].mean()
+        if not rules.proportions or np.exp(abs(slant)) <= MOST_STRETCH:
+            return side, side, channels
+        shortest = max(patch, min(side, _SMALLEST_SIDE))
+        short = max(shortest, side * np.exp(-abs(slant) / 2))
+        short = patch * round(short / patch)
+        long = patch * round(min(short * np.exp(abs(slant)), 2 * side**2 / short) / patch)
+        return (short, long, channels) if slant > 0 else (long, short, channels)

@@ -6,18 +6,21 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from turing_jax.config import Config, items, suggestion
 from turing_jax.data import published, splits
-from turing_jax.data.copies import fingerprints
 from turing_jax.data.dataset import Dataset
-from turing_jax.data.folders import unlabelled_pictures
 from turing_jax.data.images import Images
+from turing_jax.data.ledger import Ledger
 from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.readers import Reader
+from turing_jax.data.samples import Samples
+from turing_jax.data.seen import Seen
 from turing_jax.data.shifts import SHIFTS, shifted
-from turing_jax.data.sources import NAMED, is_folder, is_published, open_source
+from turing_jax.data.sources import NAMED, is_folder, is_published
 from turing_jax.errors import TuringError
 
 GENERATED = "generated_shifts"
@@ -27,17 +30,19 @@ UNSEEN = "unseen_classes"
 @dataclass(frozen=True)
 class OodPart:
     name: str  # "corruption/severity", or "" where the set is one piece
-    images: Images
-    labels: np.ndarray | None = None  # only where the classes are the model's own
+    samples: Samples  # labelled only where the classes are the model's own
     change: Callable[[np.ndarray], np.ndarray] | None = None
 
-    def load(self) -> Images:
+    def load(self) -> Samples:
         if self.change is None:
-            return self.images
+            return self.samples
         # A shift is made at the stored size: the sensor comes before the resize.
-        height, width, channels = self.images.pixels.shape[1:]
-        stored = Images(self.images.pixels, (height, width, min(3, channels)), self.images.rows)
-        return self.images.holding(self.change(stored[:]))
+        images = self.samples.images
+        height, width, channels = images.pixels.shape[1:]
+        stored = Images(
+            images.pixels, Preprocessing((height, width, min(3, channels))), images.rows
+        )
+        return Samples(Images(self.change(stored[:]), images.resizing), self.samples.labels)
 
 
 def _generated(config: Config, dataset: Dataset) -> Iterator[OodPart]:
@@ -49,23 +54,30 @@ def _generated(config: Config, dataset: Dataset) -> Iterator[OodPart]:
             raise TuringError(f"data.shifts: no shift {name}{suggestion(name, [*SHIFTS, 'all'])}")
         for severity in range(1, 6):
             change = partial(shifted, name=name, severity=severity)
-            yield OodPart(f"{name}/{severity}", test.images, test.labels, change)
+            yield OodPart(f"{name}/{severity}", test, change)
 
 
-def open_parts(name: str, preprocessing: Preprocessing) -> Iterator[OodPart]:
-    """Open a set of strays, whose labels are kept only if it is one of the organ sets."""
-    images = partial(Images, shape=preprocessing.shape, resize=preprocessing.resize)
-    if name.split(":")[0] in published.CORRUPTED:
-        for part, pixels in published.corrupted_parts(name):
-            yield OodPart(part, images(pixels))
-        return
-    if is_folder(name):
-        test = unlabelled_pictures(Path(name).expanduser()).read("test", preprocessing)
+def open_parts(given: Any, reader: Reader) -> Iterator[OodPart]:
+    if isinstance(given, str) and given.split(":")[0] in published.CORRUPTED:
+        for part, pixels in published.corrupted_parts(given):
+            yield OodPart(part, Samples(Images(pixels, Preprocessing(**vars(reader)))))
     else:
-        test = open_source(name, preprocessing.shape).read("test")
-    if test is None:
-        raise TuringError(f"{name} has no test images (in an .npz file: test_images)")
-    yield OodPart("", images(test.pixels), test.labels if name in published.ORGAN_SETS else None)
+        yield OodPart("", reader.read(given, role="strays"))
+
+
+def fresh_parts(
+    parts: list[OodPart], name: str, seen: Seen, reader: Reader, ledger: Ledger
+) -> list[OodPart]:
+    """Less what the model has seen. Near-copies are not sought in a published set."""
+    seen, kept = Seen(seen.hashes) if is_published(name) else seen, []
+    for part in parts:
+        unlabelled = part.samples.but(labels=None).completed()
+        held = seen.holds(unlabelled, reader)
+        ledger.add(unlabelled.names[held], name, "seen")
+        kept += [] if held.all() else [OodPart(part.name, part.samples.select(~held))]
+    if not kept:
+        warnings.warn(f"nothing is left of {name}, so it has no figures", stacklevel=2)
+    return kept
 
 
 def report_name(name: str, taken: Container[str]) -> str:
@@ -83,15 +95,6 @@ def report_name(name: str, taken: Container[str]) -> str:
     return name
 
 
-def _warn_of_overlap(name: str, images: Images, dataset: Dataset) -> None:
-    def stored(images: Images) -> list[bytes]:
-        return fingerprints(Images(images.pixels, rows=images.rows).chunks())
-
-    seen = {*stored(dataset.train.images), *stored(dataset.holdout.images)}
-    if count := sum(each in seen for each in stored(images)):
-        warnings.warn(f"{count} images of the OOD set {name} are training images", stacklevel=2)
-
-
 def load_ood(config: Config, dataset: Dataset) -> dict[str, list[OodPart]]:
     """Open every OOD set, so that a missing one is found before training."""
     data = config.data
@@ -99,18 +102,14 @@ def load_ood(config: Config, dataset: Dataset) -> dict[str, list[OodPart]]:
     names = items(data.ood)
     if len(dataset.class_names) == 1 and len(dataset.unseen) and UNSEEN not in names:
         names.append(UNSEEN)
-    assert dataset.preprocessing is not None
     for name in names:
-        key = report_name(name, sets)
-        sets[key] = []
+        key, parts = report_name(name, sets), []
         unseen = [OodPart("", dataset.unseen)]
-        for part in unseen if name == UNSEEN else open_parts(name, dataset.preprocessing):
-            if not len(part.images):
+        for part in unseen if name == UNSEEN else open_parts(name, dataset.reader):
+            if not len(part.samples):
                 raise TuringError(f"data.ood: {name} holds no images")
-            if not is_published(name):
-                _warn_of_overlap(name, part.images, dataset)
-            rows = splits.limit(len(part.images), data.test_limit)
-            same_task = data.name in published.ORGAN_SETS and not data.classes
-            labels = part.labels[rows] if same_task and part.labels is not None else None
-            sets[key].append(OodPart(part.name, part.images.select(rows), labels))
+            same_task = {data.name, name} <= published.ORGAN_SETS and not data.classes
+            samples = part.samples.select(splits.limit(len(part.samples), data.test_limit))
+            parts.append(OodPart(part.name, samples if same_task else samples.but(labels=None)))
+        sets[key] = fresh_parts(parts, key, dataset.seen, dataset.reader, dataset.ledger)
     return sets

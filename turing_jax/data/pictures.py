@@ -10,11 +10,14 @@ import numpy as np
 from PIL import Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from turing_jax.data import scans
+from turing_jax.data.rules import LATEST, RULES, Rules
 from turing_jax.errors import TuringError
 
-RESIZE_RULE = "stretch the whole picture, {} with antialiasing"
 MOST_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
+# Proportions this near the model's are stretched to them, which spares a thin border.
+MOST_STRETCH = 1.1
+MARGIN_GREY = 128
 
 Shape = tuple[int, ...]  # height, width, channels
 Levels = tuple[int, int]  # the 16-bit values that become black and white
@@ -22,7 +25,7 @@ Item = str | os.PathLike[str] | Image.Image | np.ndarray
 
 _FULL_RANGE = (0, 65535)
 _LARGE, _STRIP = 1_000_000, 256
-_ORIENTATION = 0x0112
+_ORIENTATION, _FULL_SIZE = 0x0112, "size before shrinking"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -41,16 +44,42 @@ class Preprocessing:
     shape: Shape
     resize: str = "bilinear"
     levels: Levels | None = None  # None where training saw no deep pictures
-    shrink: bool = False  # whether a large JPEG is reduced while it is decoded
-    # False gives the pixels of format version 2, by which its runs recognise their images.
-    faithful: bool = True
+    version: int = LATEST
+
+    @property
+    def rules(self) -> Rules:
+        return RULES[self.version]
+
+    def box(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """Where a picture of this size lies in the model's: left, top, right, bottom."""
+        full_height, full_width = self.shape[:2]
+        factors = full_height / height, full_width / width
+        if not self.rules.proportions or max(factors) <= MOST_STRETCH * min(factors):
+            return 0, 0, full_width, full_height
+        down, across = (max(1, round(side * min(factors))) for side in (height, width))
+        left, top = (full_width - across) // 2, (full_height - down) // 2
+        return left, top, left + across, top + down
+
+    def decode(self, item: Item) -> tuple[np.ndarray, tuple[int, ...]]:
+        """Return the model's pixels, and the picture's own height and width."""
+        if isinstance(item, np.ndarray) and (item.shape, item.dtype) == (self.shape, np.uint8):
+            return item, item.shape[:2]
+        height, width, channels = self.shape
+        least = 3 * max(height, width) // 2 if self.rules.sized_decoding else 0
+        picture = read_picture(item, least, self.rules)
+        size = own_size(picture)
+        left, top, right, bottom = self.box(*size)
+        picture = _as_mode(to_eight_bits(picture, self.levels), "L" if channels == 1 else "RGB")
+        picture = picture.resize(
+            (right - left, bottom - top), Image.Resampling[self.resize.upper()]
+        )
+        margins = (top, height - bottom), (left, width - right), (0, 0)
+        return np.pad(
+            np.atleast_3d(np.asarray(picture)), margins, constant_values=MARGIN_GREY
+        ), size
 
     def __call__(self, item: Item) -> np.ndarray:
-        if isinstance(item, np.ndarray) and (item.shape, item.dtype) == (self.shape, np.uint8):
-            return item
-        least = 3 * max(self.shape[:2]) // 2 if self.shrink else 0
-        picture = read_picture(item, least, self.faithful)
-        return fit_picture(to_eight_bits(picture, self.levels), self.shape, self.resize)
+        return self.decode(item)[0]
 
 
 @functools.cache
@@ -66,7 +95,7 @@ def name_of(item: Item) -> str:
     return os.fspath(item) if isinstance(item, str | os.PathLike) else getattr(item, "filename", "")
 
 
-def read_picture(item: Item, least_side: int = 0, faithful: bool = True) -> Image.Image:
+def read_picture(item: Item, least_side: int = 0, rules: Rules = RULES[LATEST]) -> Image.Image:
     """Return the first frame, upright and opaque, in sRGB: mode L, RGB, or I;16 for deep grey.
 
     With `least_side`, a large JPEG may come smaller, down to that side.
@@ -79,8 +108,8 @@ def read_picture(item: Item, least_side: int = 0, faithful: bool = True) -> Imag
         if isinstance(item, Image.Image) and not (
             getattr(item, "tile", None) and os.path.isfile(name_of(item)) and not item.tell()
         ):
-            return _decode(item, faithful)
-        return _read_file(name_of(item), least_side, faithful)
+            return _decode(item, rules)
+        return _read_file(name_of(item), least_side, rules)
     except UnidentifiedImageError:
         cause = f"it is damaged, or none of {', '.join(FORMATS)}, DICOM"
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -90,6 +119,11 @@ def read_picture(item: Item, least_side: int = 0, faithful: bool = True) -> Imag
     except Exception as error:  # Decoders raise every kind, and one file costs only itself.
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     raise TuringError(f"cannot read {name_of(item) or 'the picture'}: {cause}")
+
+
+def own_size(picture: Image.Image) -> tuple[int, ...]:
+    """The upright height and width of what `read_picture` read, had it not shrunk."""
+    return picture.info.get(_FULL_SIZE, picture.size)[::-1]
 
 
 def is_too_large(item: Item) -> bool:
@@ -108,25 +142,31 @@ def _check_size(width: int, height: int) -> None:
         raise Image.DecompressionBombError
 
 
-def _read_file(path: str, least_side: int, faithful: bool) -> Image.Image:
+def _read_file(path: str, least_side: int, rules: Rules) -> Image.Image:
     if path.lower().endswith(scans.DICOM_ENDINGS):
         return picture_of(scans.read_dicom(path, _check_size))
     # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles a turned one.
     with (
         open(path, "rb") as file,
-        Image.open(file if faithful else path, formats=FORMATS) as picture,
+        Image.open(file if rules.true_colours else path, formats=FORMATS) as picture,
     ):
+        full = picture.size
         if least_side and picture.width * picture.height > _LARGE:
-            _check_size(*picture.size)
+            _check_size(*full)
             picture.draft(None, (least_side, least_side))
-        return _decode(picture, faithful)
+        reduced, upright = picture.size, _decode(picture, rules)
+    if reduced != full:
+        upright.info[_FULL_SIZE] = full if upright.size == reduced else full[::-1]
+    return upright
 
 
-def _decode(picture: Image.Image, faithful: bool) -> Image.Image:
+def _decode(picture: Image.Image, rules: Rules) -> Image.Image:
     _check_size(*picture.size)
     if picture.mode == "F":
         raise ValueError("its pixels are floats, whose range is unknown; save it with 8 or 16 bits")
-    deep = scans.read_deep_tiff(picture) if faithful and picture.format == "TIFF" else None
+    deep = (
+        scans.read_deep_tiff(picture) if rules.true_colours and picture.format == "TIFF" else None
+    )
     if deep is None:
         picture.load()
     # Pillow turns a TIFF as it loads it, and drops the tag. Its `exif_transpose` would also write
@@ -140,10 +180,10 @@ def _decode(picture: Image.Image, faithful: bool) -> Image.Image:
         if values.min() < 0 or values.max() > 65535:
             raise ValueError("its pixels do not fit 16 unsigned bits")
         return Image.fromarray(values.astype(np.uint16))
-    if faithful and picture.mode == "CMYK":
+    if rules.true_colours and picture.mode == "CMYK":
         return _in_srgb(picture, info).convert("RGB")
     picture = _opaque(picture)
-    return _in_srgb(picture, info) if faithful else picture
+    return _in_srgb(picture, info) if rules.true_colours else picture
 
 
 def _opaque(picture: Image.Image) -> Image.Image:
@@ -220,10 +260,3 @@ def used_levels(counts: np.ndarray) -> Levels:
     # Rounded outwards, so that a few more pictures seldom move it.
     step = 2 ** max(0, (white - black).bit_length() - 6)
     return black // step * step, max(black + 1, -(-white // step) * step)
-
-
-def fit_picture(picture: Image.Image, shape: Shape, resize: str = "bilinear") -> np.ndarray:
-    height, width, channels = shape
-    picture = _as_mode(to_eight_bits(picture), "L" if channels == 1 else "RGB")
-    resized = picture.resize((width, height), Image.Resampling[resize.upper()])
-    return np.asarray(resized).reshape(shape)

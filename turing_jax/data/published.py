@@ -10,7 +10,8 @@ import numpy as np
 
 from turing_jax.data.arrays import read_array_file, read_numpy
 from turing_jax.data.downloads import Published, fetch
-from turing_jax.data.images import ClassName, Source, Split, as_pixels
+from turing_jax.data.images import ClassName, Images, as_pixels
+from turing_jax.data.samples import Samples, Source
 from turing_jax.errors import TuringError
 
 _CIFAR10 = Published(
@@ -94,12 +95,14 @@ def _cifar(archive: Published, files: dict[str, list[str]], names: str, label_by
             raise _damaged(path)
         return content.reshape(-1, label_bytes + 3072)
 
-    def read(split: str) -> Split | None:
+    def read(split: str) -> Samples | None:
         if split not in files:
             return None
         rows = np.concatenate([records(fetch(archive) / name) for name in files[split]])
         pixels = rows[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-        return Split(np.ascontiguousarray(pixels), rows[:, label_bytes - 1].astype(np.int64))
+        return Samples(
+            Images(np.ascontiguousarray(pixels)), rows[:, label_bytes - 1].astype(np.int64)
+        )
 
     def class_names() -> list[ClassName]:
         return [*(fetch(archive) / names).read_text(encoding="utf-8").split()]
@@ -107,7 +110,7 @@ def _cifar(archive: Published, files: dict[str, list[str]], names: str, label_by
     return Source(read, class_names)
 
 
-def _svhn(split: str) -> Split | None:
+def _svhn(split: str) -> Samples | None:
     import scipy.io
 
     if split not in _SVHN_SHA256:
@@ -120,7 +123,9 @@ def _svhn(split: str) -> Split | None:
     except (scipy.io.matlab.MatReadError, OSError, ValueError, LookupError, zlib.error) as error:
         raise _damaged(path) from error
     # The digit 0 has the label 10.
-    return Split(as_pixels(np.ascontiguousarray(pixels), str(path)), labels.astype(np.int64) % 10)
+    return Samples(
+        Images(as_pixels(np.ascontiguousarray(pixels), str(path))), labels.astype(np.int64) % 10
+    )
 
 
 def _read_idx(path: Path) -> np.ndarray:
@@ -133,7 +138,7 @@ def _read_idx(path: Path) -> np.ndarray:
 
 
 def _idx(name: str) -> Source:
-    def read(split: str) -> Split | None:
+    def read(split: str) -> Samples | None:
         if split == "val":
             return None
         stem = f"{_IDX_HOSTS[name]}/{'t10k' if split == 'test' else split}"
@@ -143,7 +148,7 @@ def _idx(name: str) -> Source:
                 ("images-idx3", "labels-idx1"), _IDX_SHA256[name, split], strict=True
             )
         )
-        return Split(images[..., None], labels.astype(np.int64))
+        return Samples(Images(images[..., None]), labels.astype(np.int64))
 
     return Source(read)
 

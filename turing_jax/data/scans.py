@@ -57,3 +57,12 @@ def read_dicom(path: str, check_size: Callable[[int, int], None]) -> np.ndarray:
     black, white = ends[::-1] if header.PhotometricInterpretation == "MONOCHROME1" else ends
     deep = np.atleast_3d(_sixteen_bits(values, black, white))
     return deep if bits > 8 else np.round(deep / 257).astype(np.uint8)
+
+
+def patient_of(path: str) -> str:
+    """A DICOM file's PatientID; "" for any other."""
+    if not path.lower().endswith(DICOM_ENDINGS):
+        return ""
+    from pydicom import dcmread
+
+    return str(dcmread(path, specific_tags=["PatientID"]).get("PatientID", ""))

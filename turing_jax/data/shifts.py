@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
@@ -62,12 +63,30 @@ SHIFTS: dict[str, tuple[Shift, tuple[float, ...]]] = {
 }
 
 
+def _exposed(picture: Image.Image, factor: float, _: np.random.Generator) -> np.ndarray:
+    return np.asarray(picture) * factor
+
+
+def _softened(picture: Image.Image, share: float, _: np.random.Generator) -> Image.Image:
+    small = picture.resize([max(1, round(side * share)) for side in picture.size])
+    return small.resize(picture.size, Image.Resampling.BILINEAR)
+
+
+# What a verdict should let pass, and what it should not.
+HARMLESS = ((_jpeg, 70), (_exposed, 1.1), (_softened, 0.9))
+RUINOUS = ((_gaussian_noise, 0.12), (_blur, 0.5), (_exposed, 0.1))
+
+
 def shifted(pixels: np.ndarray, name: str, severity: int) -> np.ndarray:
     """Return uint8 NHWC images under a shift of severity 1 to 5, the same on every call."""
     shift, levels = SHIFTS[name]
-    rng = np.random.default_rng([severity, *name.encode()])
+    return changed(pixels, shift, levels[severity - 1], [severity, *name.encode()])
+
+
+def changed(pixels: np.ndarray, shift: Shift, level: float, seed: Any = 0) -> np.ndarray:
+    rng = np.random.default_rng(seed)
     result = np.empty_like(pixels)
     for index, image in enumerate(pixels):
-        changed = np.asarray(shift(picture_of(image), levels[severity - 1], rng), np.float32)
-        result[index] = changed.round().clip(0, 255).reshape(image.shape)
+        values = np.asarray(shift(picture_of(image), level, rng), np.float32)
+        result[index] = values.round().clip(0, 255).reshape(image.shape)
     return result

@@ -6,10 +6,11 @@ from turing_jax.config import suggestion
 from turing_jax.data import builtin, published
 from turing_jax.data.arrays import read_array_file
 from turing_jax.data.folders import read_folder
-from turing_jax.data.images import Source
 from turing_jax.data.label_tables import read_table
 from turing_jax.data.listing import Listing
-from turing_jax.data.pictures import Shape
+from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.rules import LATEST
+from turing_jax.data.samples import Source
 from turing_jax.data.tfds import tfds_source
 from turing_jax.errors import TuringError
 
@@ -31,19 +32,19 @@ def is_published(name: str) -> bool:
 
 
 def open_listing(
-    name: str, layout: str = "auto", classes: set[str] | None = None, released: bool = False
+    name: str, layout: str = "auto", classes: set[str] | None = None, version: int = LATEST
 ) -> Listing:
     path = Path(name).expanduser()
-    return read_folder(path, layout, classes, released) if path.is_dir() else read_table(path)
+    return read_folder(path, layout, classes, version) if path.is_dir() else read_table(path)
 
 
-def open_source(name: str, shape: Shape | None) -> Source:
+def open_source(name: str, resizing: Preprocessing | None = None) -> Source:
     """Open any source that is not listed."""
     path = Path(name).expanduser()
     if name in NAMED:
         return NAMED[name]
     if name.startswith("tfds:"):
-        return tfds_source(name.removeprefix("tfds:"), shape)
+        return tfds_source(name.removeprefix("tfds:"), resizing)
     if name.split(":")[0] in published.CORRUPTED:
         raise TuringError(f"{name} has only test images; name it in data.ood")
     if path.suffix.lower() in (".npz", ".npy") and path.is_file():

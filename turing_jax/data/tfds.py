@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.images import ClassName, Source, Split, as_pixels
-from turing_jax.data.pictures import Shape, fit_picture, picture_of
+from turing_jax.data.images import ClassName, Images, as_pixels
+from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.samples import Samples, Source
 from turing_jax.errors import TuringError
 from turing_jax.runtime.storage import data_folder
 
@@ -31,8 +32,8 @@ def _prepared(name: str) -> Any:
     return builder
 
 
-def tfds_source(name: str, shape: Shape | None) -> Source:
-    """Images of differing sizes are resized to `shape` as they are read."""
+def tfds_source(name: str, resizing: Preprocessing | None) -> Source:
+    """Images of differing sizes are resized as they are read."""
     builder = functools.cache(lambda: _prepared(name))
 
     def keys() -> tuple[str, str]:
@@ -42,7 +43,7 @@ def tfds_source(name: str, shape: Shape | None) -> Source:
             raise TuringError(f"tfds:{name} is not an image classification set")
         return image, label
 
-    def read(split: str) -> Split | None:
+    def read(split: str) -> Samples | None:
         splits = builder().info.splits
         validation = next((key for key in ("validation", "val") if key in splits), None)
         # Without a test split the validation split tests, and the hold-out comes from training.
@@ -52,7 +53,7 @@ def tfds_source(name: str, shape: Shape | None) -> Source:
             return None
         (image, label), images, labels = keys(), [], []
         varying = None in builder().info.features[image].shape
-        if varying and shape is None:
+        if varying and resizing is None:
             raise TuringError(f"the images of tfds:{name} vary in size; set data.image_size")
         if builder().info.file_format.value == "tfrecord":
             examples = builder().as_dataset(split=key).as_numpy_iterator()
@@ -60,10 +61,12 @@ def tfds_source(name: str, shape: Shape | None) -> Source:
             examples = builder().as_data_source(split=key)
         for example in examples:
             pixels = as_pixels(example[image][None], f"tfds:{name}")[0]
-            images.append(fit_picture(picture_of(pixels), shape) if varying and shape else pixels)
+            images.append(resizing(pixels) if varying and resizing else pixels)
             labels.append(example[label])
         # TFDS marks a withheld label with -1.
-        return Split(np.stack(images), np.array(labels, np.int64) if min(labels) >= 0 else None)
+        return Samples(
+            Images(np.stack(images)), np.array(labels, np.int64) if min(labels) >= 0 else None
+        )
 
     def class_names() -> list[ClassName]:
         return list(builder().info.features[keys()[1]].names)

@@ -3,6 +3,8 @@
 import warnings
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from turing_jax.errors import TuringError
 from turing_jax.posthoc import conformal, guarantees
 from turing_jax.posthoc.verdict import Verdict
@@ -14,7 +16,7 @@ class Thresholds(NamedTuple):
     false_alarm_rate: float
     p_value_below: float
     doubt_below: float | None
-    least_probability: float | None
+    least_probability: np.ndarray | None  # for each class
 
     def __call__(self, found: dict[str, Any]) -> dict[str, Any]:
         """Return `flagged`, and `accepted` and `candidates` if they were asked for."""
@@ -22,12 +24,13 @@ class Thresholds(NamedTuple):
         if self.doubt_below is not None:
             decided["accepted"] = ~decided["flagged"] & (found["doubt"] < self.doubt_below)
         if self.least_probability is not None:
-            decided["candidates"] = found["probabilities"] >= self.least_probability
+            decided["candidates"] = found["probabilities"] >= self.least_probability[None]
         return decided
 
 
 def thresholds(
     verdict: Verdict,
+    classes: int,
     false_alarm_rate: float | None = None,
     error_rate: float | None = None,
     coverage: float | None = None,
@@ -36,10 +39,14 @@ def thresholds(
     held = verdict.calibration_size
     if false_alarm_rate is None:
         false_alarm_rate = verdict.default_rate
-        if message := conformal.raised_rate(held):
-            warnings.warn(message, stacklevel=3)
+        verdict.warn_if_few()
     elif message := conformal.shortfall(held, false_alarm_rate):
         raise TuringError(message)
+    if classes == 1 and (error_rate is not None or coverage is not None):
+        raise TuringError(
+            "a model of one class can promise no error rate and no coverage: it has never seen "
+            "what a wrong image looks like. Go by `flagged`"
+        )
     doubt_below = least = None
     if error_rate is not None:
         bound = verdict.acceptance(error_rate, false_alarm_rate)
@@ -49,7 +56,7 @@ def thresholds(
             warnings.warn(f"{bound.shortfall}. Every image goes to review", stacklevel=3)
         doubt_below = bound.doubt_below
     if coverage is not None:
-        least = guarantees.least_probability(verdict.labelled_images().truth, coverage)
+        least = guarantees.least_probabilities(verdict.labelled_images(), classes, coverage)
     return Thresholds(
         false_alarm_rate, conformal.threshold(held, false_alarm_rate), doubt_below, least
     )

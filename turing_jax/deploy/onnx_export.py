@@ -3,15 +3,13 @@
 import json
 import warnings
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from turing_jax.data.pictures import RESIZE_RULE
 from turing_jax.deploy.decisions import DECISIONS, Thresholds
-from turing_jax.deploy.saved_model import SavedModel
+from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.methods.base import Method
 from turing_jax.posthoc.verdict import SCORE
@@ -20,11 +18,11 @@ from turing_jax.runtime.storage import replacing
 OUTPUTS = ("prediction", "confidence", "uncertainty", "p_value", "flagged", "reason")
 
 
-def export_onnx(model: SavedModel, path: Path, limits: Thresholds, any_size: bool = False) -> None:
+def export_onnx(model: Contents, path: Path, limits: Thresholds, any_size: bool) -> None:
     try:
         import onnx
 
-        from turing_jax.deploy.onnx_graph import convert, graph, pixels
+        from turing_jax.deploy.onnx_graph import convert, graph
     except ImportError as error:
         raise TuringError("exporting needs the onnx package: pip install onnx") from error
 
@@ -46,26 +44,23 @@ def export_onnx(model: SavedModel, path: Path, limits: Thresholds, any_size: boo
         found |= {"uncertainty": found[SCORE + "fused"]} | limits(found)
         return [found[name] for name in names]
 
-    of_features = bool(description.feature_sizes)
-    shape: tuple[Any, ...] = description.image_shape or (sum(description.feature_sizes),)
-    like = jax.ShapeDtypeStruct(shape, np.float32 if of_features else np.uint8)
-    x = name = "features" if of_features else "pixels"
-    nodes, dtype = graph.Graph(name), like.dtype
-    if any_size and not of_features:
-        x = pixels.fit_pixels(nodes, name, description.preprocessing)
-        shape, dtype = ("height", "width", "channels"), np.uint16 if description.levels else dtype
+    reader = description.reader
+    like, nodes = jax.ShapeDtypeStruct(reader.shape, reader.dtype), graph.Graph(reader.input_name)
+    x = reader.onnx_fitted(nodes) if any_size else reader.input_name
     outputs = dict(zip(names, convert.emit(nodes, verdict, x, like), strict=True))
     if accepting:
         words = nodes.constant(np.array(DECISIONS, object))
         chosen = nodes.op("Gather", words, nodes.cast(outputs.pop("accepted")[0], np.int64))
         outputs["decision"] = chosen, np.empty(0, object)
-    exported = convert.finish(nodes, convert.declare(name, dtype, shape), outputs)
+    exported = convert.finish(
+        nodes, convert.declare(reader.input_name, *reader.onnx_input(any_size)), outputs
+    )
     facts = {
         "class_names": description.class_names,
         "reasons": scorer.verdict.reasons,
         "false_alarm_rate": limits.false_alarm_rate,
-        "resize": RESIZE_RULE.format(description.config.data.resize),
-        "levels": description.levels,
+        "id": model.id,
+        **reader.facts(),
     }
     onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in facts.items()})
     onnx.checker.check_model(exported)

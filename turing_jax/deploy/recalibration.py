@@ -3,24 +3,34 @@
 import math
 import warnings
 from dataclasses import replace
-from typing import Any
+from pathlib import PurePath
+from typing import Any, TypeVar
 
 import numpy as np
 from flax import nnx
 
-from turing_jax.deploy.samples import judge_of, read_sample, warn_of_unseen
-from turing_jax.deploy.saved_model import SavedModel
+from turing_jax.data.files import some
+from turing_jax.data.ledger import Ledger
+from turing_jax.data.samples import Samples
+from turing_jax.data.seen import Seen
+from turing_jax.deploy.intake import UNKNOWN, UNLABELLED, take, warn_of_unknown
+from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
-from turing_jax.models.state import Arrays
-from turing_jax.posthoc import conformal
-from turing_jax.posthoc.verdict import Findings, Verdict
+from turing_jax.posthoc.held import Findings, Held
+from turing_jax.posthoc.neighbours import unit
+from turing_jax.posthoc.outliers import unknown_kind
+from turing_jax.posthoc.verdict import Verdict
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import note
-from turing_jax.scoring.inference import Batch, Pass
+from turing_jax.scoring.inference import Pass
 
-_FEWEST_IMAGES = 5
-_MOSTLY_FLAGGED = 0.5
-_LEAST_FALL = 0.03
+Model = TypeVar("Model", bound=Contents)
+
+_FEWEST_GROUPS, _FEWEST_SUBFOLDERS = 5, 19
+_MOSTLY_FLAGGED, _LEAST_FALL = 0.5, 0.03
+_LEAST_SKILL, _LEAST_SURENESS = 0.45, 0.75  # as shares of the usual lead over guessing
+_UTTERLY_FOREIGN = 10.0
+_ADVICE = "calibrating does not mend that, so train on images from this site"
 
 
 def _fell(before: np.ndarray, after: np.ndarray) -> bool:
@@ -31,59 +41,88 @@ def _fell(before: np.ndarray, after: np.ndarray) -> bool:
     return before.mean() - after.mean() > max(_LEAST_FALL, chance)
 
 
-def _warn_if_far_off(verdict: Verdict, found: Batch, labels: np.ndarray | None) -> None:
-    """The new verdict takes these images for ordinary, so this is the last chance to say it."""
-    held = verdict.labelled_images()
+def _is_lost(verdict: Verdict, held: Held) -> bool:
+    """Whether the model tells nothing apart here, so that to let these pass is to let all pass."""
+    (_, belief, prediction), found, labels = held.findings, held.outputs, held.samples.labels
+    before, chance = verdict.labelled_images(), 1 / belief.shape[1]
+    if (foreign := np.median(found["evidence"][:, -1]) > _UTTERLY_FOREIGN) or chance == 1:
+        return bool(foreign)
+    usual = 1 - before.wrong.mean() if len(before.wrong) else 0.9
+    if labels[0] != UNLABELLED:
+        return (prediction == labels).mean() - chance < _LEAST_SKILL * (usual - chance)
+    # Networks stay fairly sure even of noise, or take it all for one class that was not the rule.
+    unsure = 1 - found["doubt"].mean() - chance < _LEAST_SURENESS * (usual - chance)
+    commonest = np.bincount(prediction).argmax()
+    collapsed = (prediction == commonest).mean() > 0.9
+    collapsed &= np.sum(before.label == commonest) <= 0.7 * len(before.label)
     flagged = verdict.flagged(found["p_value"], verdict.default_rate).mean()
-    note(f"The old verdict flags {flagged:.1%} of these {len(found['doubt'])} images")
+    return flagged > _MOSTLY_FLAGGED and (unsure or collapsed)
+
+
+def _warn_if_far_off(verdict: Verdict, held: Held) -> None:
+    """The new verdict takes these images for ordinary, so this is the last chance to say it."""
+    found, labels, before = held.outputs, held.samples.labels, verdict.labelled_images()
+    flagged = verdict.flagged(found["p_value"], verdict.default_rate).mean()
+    note(f"The old verdict flags {flagged:.1%} of these {len(labels)} images")
     signs = [f"{flagged:.0%} of them were flagged"] if flagged > _MOSTLY_FLAGGED else []
-    if _fell(1 - held.doubt, found["confidence"]):
-        before, after = 1 - held.doubt.mean(), found["confidence"].mean()
-        signs.append(f"mean confidence fell from {before:.2f} to {after:.2f}")
-    advice = "calibrating does not mend that, so train with images from this site"
-    if labels is not None and len(held.wrong):
-        right, before = found["prediction"] == labels, 1 - held.wrong.mean()
-        note(f"Accuracy is {right.mean():.1%} on them, and was {before:.1%}")
-        if _fell(1 - held.wrong, right):
-            message = f"accuracy has fallen from {before:.1%} to {right.mean():.1%}; {advice}"
-            warnings.warn(message, stacklevel=4)
+    if _fell(1 - before.doubt, 1 - found["doubt"]):
+        then, now = 1 - before.doubt.mean(), 1 - found["doubt"].mean()
+        signs.append(f"mean confidence fell from {then:.2f} to {now:.2f}")
+    if labels[0] != UNLABELLED and len(before.wrong) and held.findings.belief.shape[1] > 1:
+        right, then = held.findings.prediction == labels, 1 - before.wrong.mean()
+        note(f"Accuracy is {right.mean():.1%} on them, and was {then:.1%}")
+        if _fell(1 - before.wrong, right):
+            warnings.warn(
+                f"accuracy has fallen from {then:.1%} to {right.mean():.1%}; {_ADVICE}",
+                stacklevel=4,
+            )
     elif signs:
-        message = f"accuracy has probably fallen at this site: {' and '.join(signs)}; {advice}"
-        warnings.warn(message, stacklevel=4)
-
-
-def calibrate(model: SavedModel, images: Any, labels: Any) -> SavedModel:
-    sample = read_sample(model, images, labels, role="val", labelled=False)
-    if sample.labels is not None and (sample.labels < 0).all() and labels is None:
-        note("None of these folders is a class of the model, so they are taken as unlabelled")
-        sample = sample._replace(labels=None)
-    elif sample.labels is not None:
-        warn_of_unseen(sample, "are not ordinary, and are left out")
-        sample = sample.select(np.flatnonzero(sample.labels >= 0))
-    given = len(sample.inputs)
-    sample = sample.distinct() if given else sample
-    if given > len(sample.inputs):
-        note(f"{given - len(sample.inputs)} images are copies of others, and count once")
-    if len(sample.inputs) < _FEWEST_IMAGES:
-        raise TuringError(
-            f"calibrating needs {_FEWEST_IMAGES} or more distinct images of the model's classes, "
-            f"and there are {len(sample.inputs)}"
+        warnings.warn(
+            f"accuracy has probably fallen at this site: {' and '.join(signs)}; {_ADVICE}",
+            stacklevel=4,
         )
-    wanted = (*Findings._fields, "p_value", "doubt", "confidence")
-    run = Pass(model.scorer, wanted, model.description.config.eval.batch_size, local_mesh())
-    found = run(judge_of(model).prepare(sample.inputs, ""), "calibrating")
-    _warn_if_far_off(model.scorer.verdict, found, sample.labels)
 
-    scorer = nnx.clone(model.scorer)
-    verdict, findings = scorer.verdict, Findings.of(found)
-    verdict.fit_and_calibrate(findings.raw_evidence)
-    if sample.labels is None:
-        # The old site's guarantees would be a false promise here.
-        verdict.labelled = Arrays()
+
+def _ordinary(model: Contents, images: Any, labels: Any, groups: Any, ledger: Ledger) -> Samples:
+    samples, unknown = take(model, images, labels, groups, "val", ledger)
+    one_class, foreign = not model.description.class_names[1:], (samples.labels == UNKNOWN).all()
+    if labels is None and (foreign or not unknown):
+        folders = sorted(unknown or {str(PurePath(name).parent) for name in samples.names})
+        if one_class and 1 < len(folders) < _FEWEST_SUBFOLDERS:
+            raise TuringError(
+                f"{some(folders)} may hold defects, which would become ordinary; give the folder "
+                "of good images alone"
+            )
+    if labels is None and foreign:
+        note("None of these folders is a class of the model, so they are taken as unlabelled")
+        return samples.but(labels=np.full(len(samples), 0 if one_class else UNLABELLED))
+    warn_of_unknown(unknown, "are not ordinary, and are left out")
+    return samples.select(samples.labels != UNKNOWN)
+
+
+def calibrate(model: Model, images: Any, labels: Any, groups: Any) -> Model:
+    ledger, scorer = Ledger(), nnx.clone(model.scorer)
+    samples = _ordinary(model, images, labels, groups, ledger)
+    if (count := len(set(samples.groups))) < _FEWEST_GROUPS:
+        raise TuringError(
+            f"calibrating needs {_FEWEST_GROUPS} or more distinct images or groups of the model's "
+            f"classes, and there are {count}"
+        )
+    wanted = (*Findings._fields, "p_value", "doubt", "evidence", "features")
+    size = scorer.encoder.batch_size(model.description.config.eval.batch_size)
+    found = Pass(scorer, wanted, size, local_mesh())(samples.images, "calibrating")
+    held = Held(Findings.of(found), samples, {name: found[name] for name in wanted[3:]})
+    if samples.labels[0] == UNLABELLED or not model.description.class_names[1:]:
+        new = unknown_kind(unit(found["features"]), found["evidence"], samples.groups)
+        ledger.add(samples.names[new], "calibration", "unknown kind")
+        held = held.select(np.flatnonzero(~new))
+    held = held.screened(ledger, "calibration")
+    if _is_lost(scorer.verdict, held):
+        raise TuringError(f"the model can no longer tell its classes apart on these; {_ADVICE}")
+    _warn_if_far_off(scorer.verdict, held)
+    scorer.verdict.fit(held)
+    if samples.labels[0] == UNLABELLED:  # the old site's guarantees would be a false promise here
         note("Without labels, the new model offers no --error-rate and no --coverage")
-    else:
-        verdict.fit_temperature(findings, sample.labels)
-        verdict.record(findings, sample.labels)
-    if message := conformal.raised_rate(verdict.calibration_size):
-        warnings.warn(message, stacklevel=3)
-    return replace(model, scorer=scorer)
+    return replace(
+        model, scorer=scorer, seen=model.seen.joined(Seen.of(held.samples)), set_aside=ledger
+    )

@@ -1,23 +1,33 @@
 """The `model/` folder: JSON and safetensors, so that loading it runs no code from it."""
 
+import contextlib
 import hashlib
 import json
+import re
+import shutil
+import time
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from flax import nnx
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load, save_file
 
-from turing_jax.config import SOLVED, stored_config
-from turing_jax.data.pictures import RESIZE_RULE
-from turing_jax.deploy.migrations import to_version_3
+from turing_jax.config import fitting_settings, public
+from turing_jax.data.ledger import Ledger
+from turing_jax.data.readers import Pictures
+from turing_jax.data.seen import Seen
+from turing_jax.data.vectors import Vectors
+from turing_jax.deploy.migrations import migrate, stored_config
 from turing_jax.errors import TuringError
 from turing_jax.models.own_backbone import check_probe, probe
-from turing_jax.models.state import get_arrays, restore
+from turing_jax.models.state import arrays_digest, get_arrays, restore
+from turing_jax.posthoc.constants import Constants
 from turing_jax.posthoc.detectors import DETECTORS
 from turing_jax.runtime.storage import (
     flush,
@@ -28,25 +38,49 @@ from turing_jax.runtime.storage import (
     write_json,
 )
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.scorer import Scorer
-from turing_jax.scoring.solved import AnyScorer, SolvedScorer
+from turing_jax.scoring.scorer import Scorer, build_scorer
 
-FORMAT_VERSION = 3
-RECORD, SPLIT = "model.json", "split.json"
+FORMAT_VERSION = 4
+RECORD, NAMES = "model.json", "names.json"  # the second lies beside a run's model/
+_PARTS = ("weights", "calibration", "seen")
 # The second holds all that `calibrate` changes, and all that the hold-out's labels reach.
-_WEIGHTS, _CALIBRATION = "weights", "calibration"
-_FILES = (f"{_WEIGHTS}.safetensors", f"{_CALIBRATION}.safetensors", SPLIT, RECORD)
+_REFITTED = ("verdict/", "head/scaling/")
+_FILES = (*(f"{part}.safetensors" for part in _PARTS), "split.json", RECORD)
+_ORIGIN = [f"{name}_sha256" for name in ("data", "groups", "members", "backbone")]
+_TRIES = 20
 
 
-@dataclass(frozen=True)
-class SavedModel:
+@dataclass(eq=False)
+class Contents:
+    """What a model consists of."""
+
     description: Description
-    scorer: AnyScorer
-    data_digest: str
-    split: dict[str, list[str]] | None = None  # for a folder: which files played which part
-    members_digest: str = ""  # for an ensemble of finished runs
-    remembered: list[str] = field(default_factory=list)  # the names behind the output `nearest`
-    training_root: str = ""  # where those names start, if they are files
+    scorer: Scorer
+    seen: Seen
+    origin: dict[str, str] = field(default_factory=dict)  # digests of what it was made from
+    fingerprinted: bool = True  # false if it was trained before `seen` was kept
+    # These three are not saved.
+    nearest: list[str] = field(default_factory=list)  # the names behind the output `nearest`
+    set_aside: Ledger = field(default_factory=Ledger)  # by the call that made it
+    home: Path | None = None  # where it was loaded from
+
+    def record(self) -> dict[str, Any]:
+        description = self.description
+        return {
+            "class_names": description.class_names,
+            "reader": description.reader.record(),
+            **{name: getattr(description, name) for name in ("mean", "std", "dtype", "probe")},
+            "constants": description.constants._asdict(),
+            "detectors": self.scorer.detectors.names,
+            "fingerprinted": self.fingerprinted,
+        }
+
+    @cached_property
+    def id(self) -> str:
+        """From all that decides its answers, so the same wherever it is saved."""
+        settings = fitting_settings(public(self.description.config))
+        arrays = arrays_digest(self.scorer), hashlib.sha256(self.seen.hashes.tobytes()).hexdigest()
+        return _seal(self.record() | {"settings": settings, "arrays": arrays})[:16]
 
 
 def _seal(record: dict[str, Any]) -> str:
@@ -54,40 +88,21 @@ def _seal(record: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+def _previous(folder: Path) -> Path:
+    return Path(f"{folder.resolve()}.previous")
+
+
 def check_target(folder: Path) -> None:
     """A model goes into a new folder, over a model of ours, or beside hidden files."""
-    if not folder.exists():
-        return
-    names = {path.name for path in folder.iterdir()} if folder.is_dir() else {"a file"}
-    names = {name for name in names if name[0] != "."}
-    foreign = RECORD in names and b'"format_version"' not in (folder / RECORD).read_bytes()[:200]
-    if foreign or names - set(_FILES):
-        raise TuringError(f"{folder} exists and holds something other than a model; choose another")
-
-
-def _record(model: SavedModel) -> dict[str, Any]:
-    description = model.description
-    return {
-        "format_version": FORMAT_VERSION,
-        "class_names": description.class_names,
-        "preprocessing": {
-            "image_shape": description.image_shape,
-            "resize": RESIZE_RULE.format(description.config.data.resize),
-            "levels": description.levels,
-            "shrink_jpeg": description.shrink,
-            "mean": description.mean,
-            "std": description.std,
-        },
-        "feature_sizes": description.feature_sizes,
-        "dtype": description.dtype,
-        "probe": description.probe,
-        "detectors": model.scorer.detectors.names,
-        "settings": description.config.to_dict(),
-        "data_sha256": model.data_digest,
-        "members_sha256": model.members_digest,
-        "training_root": model.training_root,
-        "remembered": model.remembered,
-    }
+    for path in (folder, _previous(folder)):
+        if not path.exists():
+            continue
+        names = {each.name for each in path.glob("[!.]*")} if path.is_dir() else {"a file"}
+        foreign = RECORD in names and b'"format_version"' not in (path / RECORD).read_bytes()[:200]
+        if foreign or names - set(_FILES):
+            raise TuringError(
+                f"{path} exists and holds something other than a model; choose another"
+            )
 
 
 def _write_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
@@ -95,38 +110,54 @@ def _write_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
     path.touch()
     usual_mode = path.stat().st_mode
     try:
-        save_file(arrays, path)
+        save_file({name: np.asarray(value, order="C") for name, value in arrays.items()}, path)
     except SafetensorError as error:
         raise OSError(f"could not write {path.name}: {error}") from error
     path.chmod(usual_mode)  # safetensors leaves a file that only its owner can read
 
 
-def save_model(model: SavedModel, folder: Path) -> None:
-    """Only our own files are replaced, once all are written. The record comes last."""
-    check_target(folder)
-    parts: dict[str, dict[str, np.ndarray]] = {_WEIGHTS: {}, _CALIBRATION: {}}
-    for name, value in get_arrays(model.scorer).items():
-        part = _CALIBRATION if name.startswith(("verdict/", "scaling/")) else _WEIGHTS
-        parts[part][name] = np.asarray(value, order="C")
-    record = _record(model)
+@contextlib.contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """Yield a new folder. Once all is written, its files replace ours there, the record last."""
     with scratch_folder(folder if folder.exists() else folder.parent) as scratch:
-        new = scratch / "model"
-        new.mkdir()
-        for part, arrays in parts.items():
-            _write_arrays(arrays, new / f"{part}.safetensors")
-            record[f"{part}_sha256"] = sha256(new / f"{part}.safetensors")
-        write_json(new / RECORD, record | {"sha256": _seal(record)})
-        if model.split:
-            write_json(new / SPLIT, model.split)
+        (new := scratch / "model").mkdir()
+        yield new
         flush(new)
         if not folder.exists():
             new.rename(folder.resolve())
             return
-        for name in (RECORD, SPLIT):
-            (folder / name).unlink(missing_ok=True)
         for name in _FILES:
             if (new / name).exists():
                 (new / name).replace(folder / name)
+            else:
+                (folder / name).unlink(missing_ok=True)
+
+
+def holds(folder: Path, model: Contents) -> bool:
+    return f'"id": "{model.id}"'.encode() in (folder / RECORD).read_bytes()
+
+
+def save_model(model: Contents, folder: Path) -> None:
+    """Another model that is there moves to FOLDER.previous."""
+    check_target(folder)
+    weights = get_arrays(model.scorer)
+    calibration = {name: weights.pop(name) for name in list(weights) if name.startswith(_REFITTED)}
+    parts = {"weights": weights, "calibration": calibration, "seen": model.seen._asdict()}
+    anonymous = [
+        name if re.fullmatch(r"(val )?row \d+", name) else f"training image {number}"
+        for number, name in enumerate(model.nearest)
+    ]
+    record = {"format_version": FORMAT_VERSION, "id": model.id, **model.record(), **model.origin}
+    record |= {"settings": public(model.description.config).to_dict(), "nearest": anonymous}
+    with _filling(folder) as new:
+        for part, arrays in parts.items():
+            _write_arrays(arrays, new / f"{part}.safetensors")
+            record[f"{part}_sha256"] = sha256(new / f"{part}.safetensors")
+        write_json(new / RECORD, record | {"sha256": _seal(record)})
+        if (folder / RECORD).exists() and not holds(folder, model):
+            with _filling(_previous(folder)) as kept:
+                for path in (folder / name for name in _FILES if (folder / name).exists()):
+                    shutil.copy(path, kept)
 
 
 def model_folder(path: Path) -> Path:
@@ -137,59 +168,67 @@ def model_folder(path: Path) -> Path:
     raise TuringError(f"{path} holds no saved model (no {RECORD}); has its run finished?")
 
 
-def _array_files(folder: Path, record: dict[str, Any]) -> dict[Path, str]:
-    parts = (part for part in (_WEIGHTS, _CALIBRATION) if f"{part}_sha256" in record)
-    return {folder / f"{part}.safetensors": record[f"{part}_sha256"] for part in parts}
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    """Return a model's JSON, after checking both it and the arrays against their checksums."""
+def _read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
     record = read_versioned(folder / RECORD, FORMAT_VERSION, ("sha256",))
     if record["sha256"] != _seal(record):
         raise TuringError(f"{folder / RECORD} is damaged: it does not match its checksum")
-    for path, checksum in _array_files(folder, record).items():
-        if not path.is_file() or sha256(path) != checksum:
+    paths = {part: folder / f"{part}.safetensors" for part in _PARTS if f"{part}_sha256" in record}
+    with contextlib.ExitStack() as stack:
+        # All are opened first, so that a save cannot come between them.
+        there = [part for part, path in paths.items() if path.is_file()]
+        files = {part: stack.enter_context(paths[part].open("rb")) for part in there}
+        contents = {part: file.read() for part, file in files.items()}
+    for part, path in paths.items():
+        if hashlib.sha256(contents.get(part, b"")).hexdigest() != record[f"{part}_sha256"]:
             raise TuringError(f"{path} is damaged or missing: it does not match its checksum")
-    return record
+    return record, contents
+
+
+def read_checked(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Return a model's record and the bytes of its parts. During a save, the old or the new."""
+    for _ in range(_TRIES):
+        with contextlib.suppress(TuringError):
+            return _read(folder)
+        time.sleep(0.02)
+    return _read(folder)
+
+
+def _as_fields(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in record.items()}
 
 
 def _description(record: dict[str, Any]) -> Description:
-    pixels = record["preprocessing"]
+    fields = _as_fields(record["reader"])
+    reader = {kind.input_name: kind for kind in (Pictures, Vectors)}[fields.pop("kind")](**fields)
     return Description(
-        stored_config(record["settings"], record["format_version"]),
+        public(stored_config(record["settings"], record["format_version"])),
         record["class_names"],
-        tuple(pixels["image_shape"]),
-        tuple(pixels["mean"]),
-        tuple(pixels["std"]),
-        pixels["levels"] and tuple(pixels["levels"]),
-        pixels["shrink_jpeg"],
-        record["dtype"],
-        tuple(record["feature_sizes"]),
-        tuple(record["probe"]),
+        reader,
+        **_as_fields({name: record[name] for name in ("mean", "std", "dtype", "probe")}),
+        constants=Constants(**_as_fields(record["constants"])),
     )
 
 
-def load_model(path: Path, backbone: nnx.Module | None = None) -> SavedModel:
+def load_contents(path: Path, backbone: nnx.Module | None = None) -> Contents:
     folder = model_folder(path)
-    record = read_record(folder)
-    arrays: dict[str, np.ndarray] = {}
-    for file in _array_files(folder, record):
-        arrays |= load_file(file)
-    if record["format_version"] < 3:
-        to_version_3(record, arrays)
+    record, parts = read_checked(folder)
+    seen = Seen(**load(parts.pop("seen"))) if "seen" in parts else Seen()
+    arrays = {name: array for part in list(parts) for name, array in load(parts.pop(part)).items()}
+    migrate(record, arrays)
     detectors = [name for name in record["detectors"] if name in DETECTORS]
     for name in sorted(set(record["detectors"]) - set(detectors)):
         warnings.warn(f"the model's detector {name} is not installed; it is left out", stacklevel=2)
         arrays = {k: v for k, v in arrays.items() if not k.startswith(f"detectors/{name}/")}
     description = _description(record)
-    scorer: AnyScorer
-    if description.config.method == SOLVED:
-        scorer = SolvedScorer(description, backbone, detectors)
-    else:
-        scorer = Scorer(description.build_method(backbone), description, detectors)
+    scorer = build_scorer(description, backbone, detectors=detectors)
     restore(scorer, arrays)
     if backbone is not None and description.probe:
-        check_probe(description.probe, probe(backbone, description.image_shape), folder)
-    split = read_json(folder / SPLIT) if (folder / SPLIT).exists() else None
-    facts = (record[key] for key in ("members_sha256", "remembered", "training_root"))
-    return SavedModel(description, scorer, record["data_sha256"], split, *facts)
+        check_probe(description.probe, probe(backbone, description.reader.shape), folder)
+    beside, nearest = folder.absolute().parent / NAMES, record["nearest"]
+    with contextlib.suppress(OSError, TuringError):
+        if (names := read_json(beside)).get("model") == record.get("id", ""):
+            nearest = names["nearest"]
+    origin = {key: record[key] for key in _ORIGIN if key in record}
+    return Contents(
+        description, scorer, seen, origin, record["fingerprinted"], nearest, home=folder.absolute()
+    )

@@ -9,28 +9,23 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from turing_jax.config import SOLVED, Config, base_config, load_config, override, validate
-from turing_jax.data import copies
+from turing_jax.config import SOLVED, Config, base_config, load_config, override, public, validate
 from turing_jax.data.arrays import array_source
-from turing_jax.data.dataset import ONLY_CLASS, check_class_count, natural_order
-from turing_jax.data.features import as_features
-from turing_jax.data.images import Source, as_labels, as_pixels
+from turing_jax.data.dataset import load_dataset
+from turing_jax.data.images import as_labels, as_pixels
 from turing_jax.data.inputs import as_inputs, is_array, is_path, items_of
-from turing_jax.data.listing import Entry, Listing, survey
+from turing_jax.data.listing import Entry, Listing, Survey
+from turing_jax.data.samples import Source
 from turing_jax.data.sources import open_listing
-from turing_jax.data.splits import limit
-from turing_jax.deploy.predictor import Predictor, load
-from turing_jax.deploy.saved_model import SavedModel
+from turing_jax.data.vectors import Vectors
+from turing_jax.deploy.model import Model, load
 from turing_jax.errors import TuringError
-from turing_jax.experiment.stages import run
+from turing_jax.experiment.stages import WITHOUT_A_BACKBONE, run
 from turing_jax.runtime.process import note
-from turing_jax.runtime.storage import digest
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.fitting import fit_solved
-from turing_jax.scoring.solved import SolvedScorer
+from turing_jax.scoring.scorer import build_scorer
 
 _LARGEST_SIDE_FROM_SCRATCH = 64
-_FEWEST_FEATURE_ROWS = 3
 
 
 def _from_scratch(height: int, width: int) -> Config:
@@ -40,7 +35,7 @@ def _from_scratch(height: int, width: int) -> Config:
     config = base_config()
     config.model.backbone = "resnet14"
     config.gp.length_scale = 6.0
-    config.data.update(holdout=0.2, flip=False, crop=side // 16, cutout=0)
+    config.data.update(holdout=0.2, crop=side // 16, cutout=0)
     config.data.image_size = side if shrink else 0
     config.train.update(epochs=20, batch_size=32, learning_rate=0.1, schedule="linear", warmup=0.15)
     return config
@@ -92,8 +87,10 @@ def _source(
         deep = not is_path(images) and _is_deep(images)
         tested = {"test": _entries(*test, None, deep)} if test else {}  # type: ignore[call-arg]
         listing = Listing({"train": _entries(images, labels, groups, deep), **tested})
-    items = [entry.item for entry in next(iter(listing.splits.values()))]
-    return listing, survey(items[:: -(-len(items) // 20)], _LARGEST_SIDE_FROM_SCRATCH)[0]
+    sizes = Survey.of([entry.item for entry in next(iter(listing.splits.values()))], 20).sizes
+    if (sizes == sizes[0]).all() and sizes.max() <= _LARGEST_SIDE_FROM_SCRATCH:
+        return listing, tuple(sizes[0].tolist())
+    return listing, (min(_LARGEST_SIDE_FROM_SCRATCH, int(np.median(sizes))),) * 2
 
 
 def fit(
@@ -106,7 +103,7 @@ def fit(
     groups: Any = None,
     backbone: nnx.Module | None = None,
     workdir: str | os.PathLike[str] | None = None,
-) -> Predictor:
+) -> Model:
     """Train on class folders, a table of labels, or whatever `predict` takes with its `labels`.
 
     `config` names a shipped recipe, such as "photos" for a pretrained backbone, and `settings`
@@ -120,7 +117,7 @@ def fit(
     name = os.fspath(images) if is_path(images) else "arrays"
     recipe = override(recipe, {"data.name": name, "data.ood": ""})
     if backbone is not None:
-        recipe = override(recipe, {"model.backbone": "custom", "model.pretrained": ""})
+        recipe = override(recipe, WITHOUT_A_BACKBONE)
     with contextlib.nullcontext(workdir) if workdir else tempfile.TemporaryDirectory() as folder:
         run(override(recipe, settings or {}), folder, source=source, backbone=backbone)
         return load(folder, backbone=backbone)
@@ -132,30 +129,23 @@ def fit_features(
     settings: Mapping[str, Any] | None = None,
     *,
     groups: Any = None,
-) -> Predictor:
+) -> Model:
     """Solve exits on your own embeddings: (N, D) floats, or a list of such from shallow to deep.
 
     Without `labels` all rows are one class, and the model only flags. Rows with the same one of
     `groups` are left out together in calibration, as copies are.
     """
-    rows, sizes = as_features(features)
-    if len(rows) < _FEWEST_FEATURE_ROWS:
-        raise TuringError(f"fitting needs {_FEWEST_FEATURE_ROWS} or more rows, not {len(rows)}")
-    frozen = {"method": SOLVED, "model": {"backbone": "custom", "freeze": True}}
-    config = override(override(base_config(), frozen | {"data.name": "features"}), settings or {})
+    frozen = {"method": SOLVED, "model.freeze": True, "data.name": "features"} | WITHOUT_A_BACKBONE
+    config = override(override(base_config(), frozen), settings or {})
     validate(config)
-    given = [ONLY_CLASS] * len(rows) if labels is None else labels
-    given = as_labels(given, len(rows), "labels").tolist()
-    names = sorted(set(given), key=natural_order)
-    check_class_count(len(names), config)
-    index = {name: at for at, name in enumerate(names)}
-    keys = copies.fingerprints([rows])
-    same = together = copies.grouped_by(keys)
-    if groups is not None:
-        together = copies.grouped_by(as_labels(groups, len(rows), "groups").tolist())
-    description = Description(config, names, (), (), (), feature_sizes=sizes)
-    scorer = SolvedScorer(description)
-    fit_solved(scorer, rows, np.array([index[name] for name in given]), config, same, together)
-    banked = limit(len(rows), config.posthoc.bank_size)
-    remembered = [f"row {row}" for row in banked if scorer.detectors.remembers]
-    return Predictor(SavedModel(description, scorer, digest((keys, given)), remembered=remembered))
+    dataset = load_dataset(config, Vectors.source(features, labels, groups))
+    description = Description(public(config), dataset.class_names, dataset.reader)
+    scorer = build_scorer(description)
+    _, fitted_on = scorer.fit(dataset, config, scorer.encoder.for_samples(config.eval.batch_size))
+    return Model(
+        description,
+        scorer,
+        dataset.seen,
+        nearest=scorer.banked(fitted_on, config).names.tolist(),
+        set_aside=dataset.ledger,
+    )

@@ -5,23 +5,24 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from turing_jax.config import items
+from turing_jax.config import fitting_settings, items
 from turing_jax.data.sources import is_published
+from turing_jax.deploy.outputs import results_in
 from turing_jax.errors import TuringError
-from turing_jax.experiment.run_folder import RunFolder, fitting_settings, read_run
+from turing_jax.experiment.run_folder import RunFolder, read_run
 from turing_jax.report import comparison
 from turing_jax.report.tables import as_csv, as_latex, as_markdown, as_text
-from turing_jax.runtime.storage import read_json, replacing, write_text
+from turing_jax.runtime.storage import read_json, write_text
 
 _SEEDS = ("seed", "data.split_seed")
 _SETS = ("data.ood", "data.shifts")
 
 
 def _run_time(folder: Path) -> float:
-    from turing_jax.deploy.saved_model import load_model
+    from turing_jax.deploy.saved_model import load_contents
     from turing_jax.scoring.timing import relative_run_time
 
-    model = load_model(folder)
+    model = load_contents(folder)
     return relative_run_time(model.scorer, model.description)
 
 
@@ -62,10 +63,10 @@ def write_comparison(runs: list[comparison.Run], output: Path) -> str:
     """Write tables and plots into `output`, and return the tables as text."""
     cells = comparison.cells(runs)
     tables = comparison.tables(cells).values()
-    write_text(output / "results.md", "\n".join(map(as_markdown, tables)))
-    write_text(output / "results.tex", "\n".join(map(as_latex, tables)))
-    write_text(output / "results.csv", as_csv(comparison.long_form(cells)))
-    for column, figure in comparison.bar_plots(cells).items():
-        with replacing(output / (re.sub(r"\W", "_", column) + ".png")) as scratch:
-            figure.savefig(scratch, dpi=130)
+    with results_in(output) as scratch:
+        write_text(scratch / "results.md", "\n".join(map(as_markdown, tables)))
+        write_text(scratch / "results.tex", "\n".join(map(as_latex, tables)))
+        write_text(scratch / "results.csv", as_csv(comparison.long_form(cells)))
+        for column, figure in comparison.bar_plots(cells).items():
+            figure.savefig(scratch / (re.sub(r"\W", "_", column) + ".png"), dpi=130)
     return "\n\n".join(map(as_text, tables))

@@ -7,7 +7,8 @@ from flax import nnx
 
 from turing_jax.config import Config, flatten, items, override
 from turing_jax.data.dataset import Dataset, load_dataset
-from turing_jax.deploy.saved_model import SavedModel, load_model
+from turing_jax.data.rules import RULES
+from turing_jax.deploy.saved_model import Contents, load_contents
 from turing_jax.errors import TuringError
 from turing_jax.methods.ensemble import Ensemble
 from turing_jax.models.state import arrays_digest
@@ -25,14 +26,14 @@ _SHARED = (
 )
 
 
-def load_members(config: Config) -> tuple[Config, list[SavedModel]]:
+def load_members(config: Config) -> tuple[Config, list[Contents]]:
     """Return the members, and the config with their number and their network."""
     paths = items(config.ensemble.members)
     if not paths:
         return config, []
     if len({local_path(path).resolve() for path in paths}) < max(2, len(paths)):
         raise TuringError("ensemble.members needs two or more different runs")
-    members = [load_model(local_path(path)) for path in paths]
+    members = [load_contents(local_path(path)) for path in paths]
     adopted = flatten(members[0].description.config.model, "model.")
     config = override(config, adopted | {"ensemble.size": len(members)})
     for path, member in zip(paths, members, strict=True):
@@ -44,21 +45,27 @@ def load_members(config: Config) -> tuple[Config, list[SavedModel]]:
                 raise TuringError(
                     f"ensemble.members: {path} has {name}={theirs[name]!r}, not {config[name]!r}"
                 )
+        if member.description.reader != members[0].description.reader:
+            raise TuringError(
+                f"ensemble.members: {path} reads its images otherwise than {paths[0]}"
+            )
     return config, members
 
 
-def members_digest(members: list[SavedModel]) -> str:
+def members_digest(members: list[Contents]) -> str:
     """Changes when a member is trained again."""
-    return digest([arrays_digest(member.scorer) for member in members]) if members else ""
+    return digest([arrays_digest(member.scorer.head) for member in members]) if members else ""
 
 
-def unseen_by_members(dataset: Dataset, config: Config, members: list[SavedModel]) -> Dataset:
+def unseen_by_members(dataset: Dataset, config: Config, members: list[Contents]) -> Dataset:
     """Keep the hold-out and test images that no member trained on."""
     for path, member in zip(items(config.ensemble.members), members, strict=True):
-        settings = override(member.description.config, {"data.name": config.data.name})
-        for released in (False, True):
-            theirs = load_dataset(settings, released=released, faithful=not released)
-            if theirs.digest == member.data_digest:
+        settings = override(
+            member.description.config, {name: config[name] for name in ("data.name", "data.layout")}
+        )
+        for version in sorted(RULES, reverse=True):
+            theirs = load_dataset(settings, version=version)
+            if theirs.digest == member.origin["data_sha256"]:
                 break
         else:
             raise TuringError(f"ensemble.members: {path} was not trained on {config.data.name}")
@@ -68,16 +75,16 @@ def unseen_by_members(dataset: Dataset, config: Config, members: list[SavedModel
             same_store = part.images.pixels is dataset.train.images.pixels
             seen = np.isin(part.images.rows, theirs.train.images.rows) & same_store
             unseen[role] = part.select(np.flatnonzero(~seen))
-        dataset = dataclasses.replace(dataset, **unseen)
+        dataset = dataclasses.replace(dataset, seen=dataset.seen.joined(theirs.seen), **unseen)
     if not len(dataset.test):
         raise TuringError("the members trained on every test image; give them one data.split_seed")
     return dataset
 
 
-def assemble(description: Description, members: list[SavedModel]) -> Ensemble:
+def assemble(description: Description, members: list[Contents]) -> Ensemble:
     ensemble = description.build_method()
     assert isinstance(ensemble, Ensemble)
-    ensemble.members = nnx.List([member.scorer.method for member in members])  # type: ignore[union-attr]
+    ensemble.members = nnx.List([member.scorer.head.method for member in members])  # type: ignore[attr-defined]
     means = np.array([member.description.mean for member in members], np.float32)
     stds = np.array([member.description.std for member in members], np.float32)
     ensemble.input_scale.set_value(np.array(description.std, np.float32) / stds)

@@ -1,19 +1,27 @@
 """A run's figures, and the files that hold them."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from turing_jax.data.arrays import read_numpy
+from turing_jax.data.dataset import Dataset
 from turing_jax.data.ood import OodPart
-from turing_jax.experiment.job import Job, Outcome
+from turing_jax.data.samples import Samples
+from turing_jax.deploy.saved_model import Contents
+from turing_jax.experiment.job import Job
+from turing_jax.posthoc.held import Held
 from turing_jax.report.events import write_events
+from turing_jax.report.galleries import Doubtful
 from turing_jax.report.page import render_page
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.devices import is_writer
+from turing_jax.runtime.spill import in_pieces
 from turing_jax.runtime.storage import replacing, write_json, write_text
 from turing_jax.scoring import evaluation
+from turing_jax.scoring.encoder import Encode
 from turing_jax.scoring.inference import Batch
 
 
@@ -28,31 +36,76 @@ def _history(job: Job) -> dict[str, np.ndarray]:
     return read_numpy(path, ("rows", "rate")) if path.exists() else {"rows": np.empty((0, 2))}
 
 
+class Outcome(NamedTuple):
+    model: Contents
+    encode: Encode
+    fitted_on: Samples
+    left_out: Held | None  # what it would say of each of those without it, if that is known
+
+
+def _set_aside(dataset: Dataset) -> Iterator[Doubtful]:
+    samples = dataset.train + dataset.holdout + dataset.contradicted
+    for reason in ("outlier", "two labels"):
+        paths = {remark.path for remark in dataset.ledger if remark.reason == reason}
+        for row, (name, label) in enumerate(zip(samples.names, samples.labels, strict=True)):
+            if name in paths and label >= 0:
+                given = dataset.class_names[label]
+                yield Doubtful(name, given, "", None, reason, samples.picture(row))
+
+
+def _contradicted(left_out: Held, class_names: list[Any]) -> Iterator[Doubtful]:
+    """The labels that a left-out prediction contradicts, the most strongly first."""
+    (_, belief, prediction), samples = left_out.findings, left_out.samples
+    wrong = np.flatnonzero(prediction != samples.labels)
+    margins, pairs = np.empty(len(wrong)), np.c_[prediction, samples.labels][wrong]
+    for rows, logits in in_pieces(belief[wrong]):
+        margins[rows] = np.subtract(*np.take_along_axis(logits, pairs[rows], 1).T)
+    for at in np.argsort(-margins, kind="stable"):
+        predicted, given = [class_names[label] for label in pairs[at]]
+        name, picture = samples.names[wrong[at]], samples.picture(wrong[at])
+        yield Doubtful(name, given, predicted, round(margins[at].item(), 3), "other class", picture)
+
+
 def evaluate(
     job: Job, outcome: Outcome, ood: dict[str, list[OodPart]]
-) -> tuple[dict[str, Any], Batch]:
-    figures, scores = evaluation.evaluate(
-        outcome.judge, outcome.inside, outcome.labels, job.dataset.class_names, ood
-    )
-    history = _history(job)
-    figures["train"] = {"images": sum(map(len, outcome.trained_on)), "steps": len(history["rows"])}
+) -> tuple[dict[str, Any], Batch, Samples]:
+    """Also return the samples that the figures are of: without a test split, those left out."""
+    scorer, tested, history = outcome.model.scorer, job.dataset.test, _history(job)
+    judge = evaluation.Judge(scorer, outcome.encode, job.config.eval.batch_size, scorer.head.mesh())
+    if outcome.left_out and not len(tested):
+        tested, inside = outcome.left_out.samples, judge.left_out(outcome.left_out)
+    else:
+        inside = judge(tested, "test")
+    figures, scores = evaluation.evaluate(judge, inside, tested, job.dataset.class_names, ood)
+    figures["train"] = {"images": len(outcome.fitted_on), "steps": len(history["rows"])}
     if "rate" in history:
         figures["train"]["images_per_second"] = float(history["rate"])
-    if outcome.doubtful is not None:
-        figures["train"]["doubtful_labels"] = len(outcome.doubtful)
-    return figures | {"left_out": outcome.left_out}, scores
+    figures |= {"model": outcome.model.id, "set_aside": job.dataset.ledger.counts()}
+    return figures | {"left_out": not len(job.dataset.test)}, scores, tested
 
 
-def write(job: Job, outcome: Outcome, figures: dict[str, Any], scores: Batch) -> dict[str, Any]:
+def write(
+    job: Job, outcome: Outcome, figures: dict[str, Any], scores: Batch, tested: Samples
+) -> dict[str, Any]:
     """Return the figures as metrics.json holds them."""
-    folder, history, doubtful = job.folder, _history(job)["rows"], outcome.doubtful
+    folder, dataset, history = job.folder, job.dataset, _history(job)["rows"]
+    model, doubtful = outcome.model, list(_set_aside(dataset))
+    if outcome.left_out:
+        doubtful += _contradicted(outcome.left_out, dataset.class_names)
+    if doubtful or outcome.left_out:
+        figures["train"]["doubtful_labels"] = len(doubtful)
+        table = [list(row[:-1]) for row in (Doubtful._fields, *doubtful)]
+        write_text(folder.doubtful, as_csv(table))
     save_arrays(folder.scores, scores)
-    nearest = job.remembered(outcome.trained_on)
-    page = render_page(job.config, figures, scores, outcome.tested, nearest, history, doubtful)
+    nearest = model.scorer.banked(outcome.fitted_on, job.config)
+    page = render_page(job.config, figures, scores, tested, nearest, history, doubtful)
     write_text(folder.report, page)
-    if doubtful is not None:
-        rows = [[d.name, d.label, d.prediction, round(d.margin, 3)] for d in doubtful]
-        write_text(folder.doubtful, as_csv([["path", "label", "prediction", "margin"], *rows]))
+    write_text(folder.set_aside, as_csv(dataset.ledger.table()))
+    outliers = [remark for remark in dataset.ledger if remark.reason == "outlier"]
+    write_json(folder.names, {"model": model.id, "nearest": model.nearest, "outliers": outliers})
+    if dataset.train.root:
+        roles = {role: getattr(dataset, role).names for role in ("train", "holdout", "test")}
+        write_json(folder.split, {role: names.tolist() for role, names in roles.items()})
     write_events(folder.events, history, figures)
     figures = figures | {"files_sha256": folder.checksums()}
     write_json(folder.metrics, figures)

@@ -11,10 +11,13 @@ from typing import Any
 import jax
 from filelock import FileLock, Timeout
 
-from turing_jax.config import NEUTRAL, SOLVED, Config, base_config, flatten, stored_config
-from turing_jax.deploy.saved_model import FORMAT_VERSION, RECORD
+from turing_jax.config import Config, base_config, needs_of, override, training_settings
+from turing_jax.data.rules import LATEST
+from turing_jax.deploy.migrations import stored_config
+from turing_jax.deploy.saved_model import FORMAT_VERSION, NAMES, RECORD
 from turing_jax.errors import TuringError
 from turing_jax.runtime.devices import is_writer, largest_over_processes
+from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import (
     clear_scratch,
     local_path,
@@ -24,41 +27,13 @@ from turing_jax.runtime.storage import (
     write_json,
 )
 
-# Settings that matter only from a later stage on. All others decide the trained weights.
-_EVALUATION = ("data.ood", "data.shifts", "data.test_limit", "eval.")
-_FITTING = (
-    "posthoc.",
-    "solved.",
-    "gp.ridge",
-    "gp.mean_field",
-    "exits.combine_last",
-    "duq.log_odds",
-)
-# Where the data lies is neutral too: its content is checked by digest.
-_NEUTRAL = (*NEUTRAL, "data.name")
 _LIBRARIES = "turing-jax jax jaxlib flax optax orbax-checkpoint numpy scikit-learn".split()
-
-
-def _settings_but(config: Config, left_out: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name, value in flatten(config).items() if not name.startswith(left_out)}
-
-
-def training_settings(config: Config) -> dict[str, Any]:
-    return _settings_but(config, _EVALUATION + _FITTING + _NEUTRAL)
-
-
-def fitting_settings(config: Config) -> dict[str, Any]:
-    """The settings that decide `model/`."""
-    return _settings_but(config, _EVALUATION + _NEUTRAL)
-
-
-def evaluation_settings(config: Config) -> dict[str, Any]:
-    return _settings_but(config, _NEUTRAL)
+_LOGS = (".log", ".out", ".err", "lost+found")  # which a folder for a run may already hold
 
 
 def trains(config: Config) -> bool:
     """Solved exits and ensembles of finished runs do not, so they are simply fitted anew."""
-    return config.method != SOLVED and not config.ensemble.members
+    return needs_of(config).holdout and not config.ensemble.members
 
 
 def read_run(folder: Path) -> tuple[Config, dict[str, Any]]:
@@ -80,6 +55,8 @@ class RunFolder:
         self.scores = self.path / "scores.npz"
         self.report = self.path / "report.html"
         self.doubtful = self.path / "doubtful_labels.csv"
+        self.set_aside = self.path / "set_aside.csv"
+        self.split, self.names = self.path / "split.json", self.path / NAMES
         self.events = self.path / "tensorboard"
 
     @property
@@ -95,14 +72,28 @@ class RunFolder:
         """config.json; empty for a new run."""
         return read_run(self.path)[1] if self.config.exists() else {}
 
-    @property
-    def released(self) -> bool:
-        """Whether it was started before format 3, and so reads and normalises images as then."""
-        record = self.stored()
-        return record.get("started_with_format", record.get("format_version", 3)) < 3
+    def rules_version(self, config: Config) -> int:
+        """A network goes on by the rules that it began with. Whatever is solved takes today's."""
+        record = self.stored() if trains(config) else {}
+        return max(2, record.get("started_with_format", record.get("format_version", LATEST)))
+
+    def with_its_flips(self, config: Config) -> Config:
+        """Recipes that flipped before format 4 no longer do, and their runs still go on."""
+        began_flipping = self.rules_version(config) < 4 and self.stored()["data"]["flip"]
+        if config.data.flip or not began_flipping:
+            return config
+        note(f"{self.path} was started with data.flip=true, and goes on with it")
+        return override(config, {"data.flip": True})
 
     def checksums(self) -> dict[str, str]:
-        results = self.history, self.scores, self.report, self.doubtful, self.model / RECORD
+        results: tuple[Path, ...] = (
+            self.history,
+            self.scores,
+            self.report,
+            self.doubtful,
+            self.set_aside,
+        )
+        results += self.split, self.names, self.model / RECORD
         return {path.name: sha256(path) for path in results if path.is_file()}
 
     def results_for(self, inputs_digest: str) -> dict[str, Any] | None:
@@ -130,17 +121,19 @@ class RunFolder:
                 )
             yield
 
-    def check(self, config: Config, data_digest: str | None = None) -> None:
+    def check(self, config: Config, facts: dict[str, Any] | None = None) -> None:
         """Refuse to mix two runs, or to write over files that are not a run's."""
         if not self.config.exists():
-            results = self.metrics, self.scores, self.report, self.doubtful, self.history
-            for path in (self.checkpoints, self.model, self.events, *results):
-                if path.exists():
-                    raise TuringError(f"{path} exists without a config.json; use another --workdir")
+            for path in sorted(self.path.glob("[!.]*")):
+                if not path.name.endswith(_LOGS):
+                    raise TuringError(
+                        f"{self.path} holds files that are not a run's: {path.name} exists "
+                        "without a config.json; give the run a folder of its own"
+                    )
             return
         before, record = read_run(self.path)
         changed = [name for name in training_settings(config) if before[name] != config[name]]
-        other_data = data_digest not in (None, record["data_sha256"])
+        other_data = facts and facts["data_sha256"] != record["data_sha256"]
         if other_data and Path(before.data.name).resolve() != Path(config.data.name).resolve():
             changed.append("data.name")
         if changed:
@@ -150,6 +143,12 @@ class RunFolder:
             raise TuringError(
                 f"the training images or labels of {config.data.name} have changed since "
                 f"{self.path} was started; use another --workdir"
+            )
+        weights = (facts or record).get("backbone_sha256")
+        if trains(config) and record.get("backbone_sha256", weights) != weights:
+            raise TuringError(
+                f"the backbone's weights have changed since {self.path} was started; "
+                "use another --workdir"
             )
 
     def record(self, config: Config, facts: dict[str, Any], training: bool) -> None:

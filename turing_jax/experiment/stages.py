@@ -2,90 +2,160 @@
 
 import os
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from flax import nnx
 
-from turing_jax.config import SOLVED, Config, stored_config, validate
+from turing_jax import config as settings
+from turing_jax.config import Config, needs_of
+from turing_jax.data import cache
 from turing_jax.data.dataset import Dataset, load_dataset
-from turing_jax.data.images import Source, channel_moments
+from turing_jax.data.images import channel_moments
+from turing_jax.data.ledger import Remark
 from turing_jax.data.listing import Listing
 from turing_jax.data.ood import OodPart, load_ood
-from turing_jax.deploy.saved_model import SPLIT, read_record, save_model
+from turing_jax.data.rules import RULES, Rules
+from turing_jax.data.samples import Source
+from turing_jax.data.vectors import holds_features
+from turing_jax.deploy import saved_model
+from turing_jax.deploy.migrations import stored_config
 from turing_jax.errors import TuringError
-from turing_jax.experiment import results, solving
+from turing_jax.experiment import results
 from turing_jax.experiment.job import Job
 from turing_jax.experiment.members import load_members, members_digest, unseen_by_members
-from turing_jax.experiment.run_folder import (
-    RunFolder,
-    evaluation_settings,
-    fitting_settings,
-    training_settings,
-    trains,
-)
+from turing_jax.experiment.run_folder import RunFolder, trains
 from turing_jax.methods import method_class
 from turing_jax.methods.base import stage_shapes
 from turing_jax.models import own_backbone
 from turing_jax.models.backbones import backbone_of, weights_name
 from turing_jax.models.pretrained import find_weights
+from turing_jax.models.state import arrays_digest
 from turing_jax.posthoc import detectors
+from turing_jax.runtime import heap
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
-from turing_jax.runtime.storage import digest, read_json
+from turing_jax.runtime.storage import digest, read_json, sha256
 from turing_jax.scoring.description import Description
+from turing_jax.scoring.scorer import build_scorer
+
+WITHOUT_A_BACKBONE = {"model.backbone": "custom", "model.pretrained": ""}
 
 
-def _check_shape(config: Config, shape: tuple[int, ...]) -> None:
-    for name in ("data.crop", "data.cutout"):
-        if config[name] >= min(shape[:2]):
-            raise TuringError(
-                f"{name}={config[name]} is too large for {shape[0]}x{shape[1]} images"
-            )
-    if shape[0] % (patch := backbone_of(config).patch) or shape[1] % patch:
-        raise TuringError(
-            f"{shape[0]}x{shape[1]} images do not divide into patches of {patch}; "
-            f"set data.image_size to a multiple of {patch}"
-        )
+def _checked(config: Config) -> Config:
+    if holds_features(config.data.name):
+        if needs_of(config).holdout:
+            raise TuringError(f"{config.data.name} holds embeddings, which need --config=photos")
+        config = settings.override(config, WITHOUT_A_BACKBONE)
+    settings.validate(config)
+    backbone_of(config)
+    detectors.named(config.posthoc.detectors)
+    if needs_of(config).holdout:
+        method_class(config.method)
+        mesh_for(config.train.batch_size)
+    return config
+
+
+def _weights_digest(config: Config, folder: RunFolder, backbone: nnx.Module | None) -> str:
+    """Of a backbone that is given. A run that has trained on one no longer needs to find it."""
+    if config.ensemble.members or not config.model.pretrained:
+        return arrays_digest(backbone) if backbone is not None and config.model.freeze else ""
+    begun = trains(config) and (folder.has_model or folder.checkpoints.exists())
+    if begun and not Path(config.model.pretrained).expanduser().exists():
+        return folder.stored().get("backbone_sha256", "")
+    return sha256(find_weights(weights_name(config)))
 
 
 def _describe(
-    config: Config, dataset: Dataset, folder: RunFolder, backbone: nnx.Module | None
+    config: Config, dataset: Dataset, rules: Rules, backbone: nnx.Module | None
 ) -> Description:
-    row, pixels = backbone_of(config), dataset.preprocessing
-    assert pixels is not None
-    own_moments = folder.released or not config.model.pretrained
-    mean, std = channel_moments(dataset.train.images) if own_moments else (row.mean, row.std)
-    description = Description(
-        config, dataset.class_names, pixels.shape, mean, std, pixels.levels, pixels.shrink
-    )
+    row, shape = backbone_of(config), dataset.reader.shape
+    description = Description(config, dataset.class_names, dataset.reader)
+    if config.model.pretrained and rules.published_moments:
+        description = replace(description, mean=row.mean, std=row.std)
+    elif row.build or backbone is not None:
+        mean, std = channel_moments(dataset.train.images)
+        description = replace(description, mean=mean, std=std)
     if backbone is None or row.build:
         return description
-    stage_shapes(backbone, pixels.shape)
-    if not folder.released:
-        own_backbone.check_order(backbone, pixels.shape)
-    return replace(description, probe=own_backbone.probe(backbone, pixels.shape))
+    stage_shapes(backbone, shape)
+    if rules.published_moments:
+        own_backbone.check_order(backbone, shape)
+    return replace(description, probe=own_backbone.probe(backbone, shape))
 
 
-def _inputs_digest(config: Config, dataset: Dataset, ood: dict[str, list[OodPart]]) -> str:
-    images = [dataset.test.images, *(part.images for parts in ood.values() for part in parts)]
-    pixels = [each.digest() for each in images]
-    return digest((evaluation_settings(config), dataset.test.labels.tolist(), pixels))
+def _inputs_digest(job: Job, ood: dict[str, list[OodPart]]) -> str:
+    """Of all that the results depend on."""
+    dataset, test = job.dataset, job.dataset.test
+    sets = [test, *(part.samples for parts in ood.values() for part in parts)]
+    names = [each.names.tolist() for each in (dataset.train, dataset.holdout, test)]
+    tested = test.labels.tolist(), test.groups.tolist(), [each.images.digest() for each in sets]
+    made_from = saved_model.FORMAT_VERSION, job.origin, list(dataset.ledger)
+    return digest((settings.evaluation_settings(job.config), made_from, names, tested))
 
 
 def _stored_model(job: Job) -> tuple[bool, bool]:
     """Whether `model/` has this run's network, and whether all that is fitted on it is current."""
-    if not job.folder.has_model:
+    try:
+        record = saved_model.read_checked(job.folder.model)[0] if job.folder.has_model else {}
+    except TuringError:
+        if job.folder.finished:
+            raise
+        record = {}  # its save was killed
+    if record.get("data_sha256") != job.origin["data_sha256"]:
         return False, False
-    record = read_record(job.folder.model)
-    saved = stored_config(record["settings"], record["format_version"])
-    ours = (
-        training_settings(saved) == training_settings(job.config)
-        and record["data_sha256"] == job.data_digest
-        and record.get("members_sha256", "") == job.members_digest
-    )
-    split = job.folder.model / SPLIT
-    same_files = (read_json(split) if split.exists() else {}).get("train") == job.split.get("train")
-    return ours, ours and same_files and fitting_settings(saved) == fitting_settings(job.config)
+    saved = settings.public(stored_config(record["settings"], record["format_version"]))
+    wanted = settings.public(job.config)
+    ours = settings.training_settings(saved) == settings.training_settings(wanted)
+    fitted = settings.fitting_settings(saved) == settings.fitting_settings(wanted)
+    return ours, ours and fitted and all(record.get(k, v) == v for k, v in job.origin.items())
+
+
+def _fitted(job: Job, has_network: bool, current: bool) -> results.Outcome:
+    """A network's model is reused if it is current. Solving is quick, and gives left-out values."""
+    config, dataset, description = job.config, job.dataset, job.description
+    method = held = None
+    if reused := current and needs_of(config).holdout:
+        stored = saved_model.load_contents(job.folder.model, job.backbone)
+        description, scorer, fitted_on = stored.description, stored.scorer, dataset.train
+        names = read_json(job.folder.names) if job.folder.names.exists() else {}
+        dataset.ledger.extend(Remark(*remark) for remark in names.get("outliers", ()))
+    else:
+        if needs_of(config).holdout:
+            # Imported here, since the training libraries take seconds to load.
+            from turing_jax.experiment import trained
+
+            method, description = trained.network(job, has_network)
+        scorer = build_scorer(description, job.backbone, method)
+        scorer.encoder.load_weights(config)
+    encode = scorer.encoder.for_samples(config.eval.batch_size, owner=job.folder.path)
+    if not reused:
+        held, fitted_on = scorer.fit(dataset, config, encode)
+    heap.release()
+    nearest = scorer.banked(fitted_on, config).names.tolist()
+    model = saved_model.Contents(description, scorer, dataset.seen, job.origin, nearest=nearest)
+    left_out = held if held and held.samples is fitted_on else None
+    return results.Outcome(model, encode, fitted_on, left_out)
+
+
+def _job(
+    config: Config, folder: RunFolder, source: Source | Listing | None, backbone: nnx.Module | None
+) -> Job:
+    config, members = load_members(folder.with_its_flips(config))
+    folder.check(config)
+    weights = _weights_digest(config, folder, backbone)
+    version = folder.rules_version(config)
+    version = members[0].description.reader.record()["version"] if members else version
+    dataset = load_dataset(config, source, version)
+    if members:
+        dataset = unseen_by_members(dataset, config, members)
+    data_digest = dataset.digest
+    if version == 2 and trains(config) and data_digest != folder.stored()["data_sha256"]:
+        data_digest = load_dataset(config, source, version=1).digest
+    description = _describe(config, dataset, RULES[version], backbone)
+    groups = [each.groups.tolist() for each in (dataset.train, dataset.holdout, dataset.ordinary)]
+    origin = {"data_sha256": data_digest, "groups_sha256": digest(groups)}
+    origin |= {"members_sha256": members_digest(members), "backbone_sha256": weights}
+    return Job(description, dataset, folder, backbone, members, origin)
 
 
 def run(
@@ -96,52 +166,27 @@ def run(
     backbone: nnx.Module | None = None,
 ) -> dict[str, Any]:
     """Bring the run in `workdir` up to date with `config`, and return its metrics."""
-    validate(config)
-    backbone_of(config)
-    detectors.named(config.posthoc.detectors)
-    if config.method != SOLVED:
-        method_class(config.method)
-        mesh_for(config.train.batch_size)
     folder = RunFolder(workdir)
-    config, members = load_members(config)
-    folder.check(config)
-    if config.model.pretrained and not (members or folder.has_model or folder.checkpoints.exists()):
-        find_weights(weights_name(config))
-    read = partial(load_dataset, config, source, released=folder.released)
-    dataset = read(check=partial(_check_shape, config))
-    if members:
-        dataset = unseen_by_members(dataset, config, members)
-    data_digest = dataset.digest
-    if folder.released and trains(config) and data_digest != folder.stored()["data_sha256"]:
-        data_digest = read(faithful=False).digest
-    ood = load_ood(config, dataset)
-    inputs_digest = _inputs_digest(config, dataset, ood)
-    description = _describe(config, dataset, folder, backbone)
-    job = Job(description, dataset, data_digest, folder, backbone, members, members_digest(members))
-
+    job = _job(_checked(config), folder, source, backbone)
+    config, ood = job.config, load_ood(job.config, job.dataset)
+    inputs_digest = _inputs_digest(job, ood)
     with folder.locked():
-        folder.check(config, data_digest)
-        own_backbone.check_probe(folder.stored().get("probe"), description.probe, folder.path)
+        folder.check(config, job.facts)
+        own_backbone.check_probe(folder.stored().get("probe"), job.description.probe, folder.path)
         has_network, current = _stored_model(job)
-        if current and (figures := folder.results_for(inputs_digest)):
-            return figures
-        # No result is touched until the new ones are in hand.
-        if config.method == SOLVED:
-            outcome = solving.solve(job)
-        else:
-            # Imported here, since the training libraries take seconds to load.
-            from turing_jax.experiment import trained
-
-            outcome = trained.bring_up_to_date(job, has_network, current)
-        figures, scores = results.evaluate(job, outcome, ood)
-        barrier()
-        if is_writer():
-            folder.metrics.unlink(missing_ok=True)
-            folder.record(config, job.facts, training=not (trains(config) or current))
-            if not current:
-                save_model(outcome.model, folder.model)
-            figures = results.write(
-                job, outcome, figures | {"inputs_sha256": inputs_digest}, scores
-            )
-        barrier()
-        return figures
+        if not (current and (figures := folder.results_for(inputs_digest))):
+            # No result is touched until the new ones are in hand.
+            outcome = _fitted(job, has_network, current)
+            figures, scores, tested = results.evaluate(job, outcome, ood)
+            barrier()
+            if is_writer():
+                folder.metrics.unlink(missing_ok=True)
+                folder.record(config, job.facts, training=not (trains(config) or current))
+                if not (current and saved_model.holds(folder.model, outcome.model)):
+                    saved_model.save_model(outcome.model, folder.model)
+                figures = results.write(
+                    job, outcome, figures | {"inputs_sha256": inputs_digest}, scores, tested
+                )
+            barrier()
+    cache.tidy()
+    return figures

@@ -1,50 +1,40 @@
-"""The stages of a method that is trained: its network, and what is fitted on it."""
+"""A run's network: trained, taken from its model, or assembled from other runs."""
 
 import warnings
 from dataclasses import replace
 
-import jax
-import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
 
 from turing_jax.data.augment import Augmentation
-from turing_jax.deploy.assessment import shown
-from turing_jax.deploy.samples import judge_of
-from turing_jax.deploy.saved_model import SavedModel, load_model
+from turing_jax.deploy.saved_model import load_contents
 from turing_jax.errors import TuringError
-from turing_jax.experiment.job import Job, Outcome
+from turing_jax.experiment.job import Job
 from turing_jax.experiment.members import assemble
 from turing_jax.experiment.results import save_arrays
 from turing_jax.methods.base import Method
 from turing_jax.models.backbones import load_weights
-from turing_jax.models.state import Fitted, get_arrays, set_arrays, variables
-from turing_jax.runtime import heap
-from turing_jax.runtime.devices import barrier, is_writer, local_mesh, make_mesh, mesh_for, on_cpu
+from turing_jax.models.state import Fitted, fold, set_arrays, variables
+from turing_jax.runtime.devices import barrier, is_writer, mesh_for
 from turing_jax.runtime.process import note
-from turing_jax.scoring import fitting
-from turing_jax.scoring.scorer import Scorer
+from turing_jax.scoring.description import Description
+from turing_jax.scoring.network import mesh_of
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
 from turing_jax.training.loop import train
 
-_MOST_HEAD_BYTES_TO_COPY = 2**26
-
-
-def _mesh(method: Method, whole: Mesh) -> Mesh:
-    """With thousands of classes, a copy of the heads for each core costs more than it saves."""
-    if not on_cpu() or jax.process_count() > 1:
-        return whole
-    arrays = jax.tree.leaves([get_arrays(head) for head in method.heads()])
-    size = sum(np.asarray(array).nbytes for array in arrays)
-    return local_mesh(1) if size > _MOST_HEAD_BYTES_TO_COPY else whole
-
 
 def _train(job: Job) -> Method:
     config, description, folder, part = job.config, job.description, job.folder, job.dataset.train
+    if (held := len(set(job.dataset.holdout.groups))) < 2:
+        raise TuringError(
+            f"{held} distinct images or groups are left to calibrate on, too few to flag anything; "
+            "give more, raise data.holdout, or use --config=photos, which holds nothing out"
+        )
     # Built before anything is written, so that a bad setting does not claim the folder.
     method, checkpoints = description.build_method(job.backbone), Checkpoints(folder.checkpoints)
-    feed = Feed(part.images, part.labels, config, _mesh(method, mesh_for(config.train.batch_size)))
+    feed = Feed(
+        part.images, part.labels, config, mesh_of(method, mesh_for(config.train.batch_size))
+    )
     done = max(checkpoints.steps(), default=0)
     if done < feed.total_steps and (folder.finished or folder.has_model):
         raise TuringError(
@@ -71,35 +61,20 @@ def _train(job: Job) -> Method:
     return method
 
 
-def _fit(job: Job, has_network: bool) -> SavedModel:
+def network(job: Job, has_network: bool) -> tuple[Method, Description]:
+    """Also return the description, with the normalisation that the network was trained with."""
     description = job.description
     if job.members:
-        scorer = Scorer(assemble(description, job.members), description)
-    elif has_network:
-        if is_writer():
-            note("Fitting again on the network in model/; nothing is trained")
-        before = load_model(job.folder.model, job.backbone)
-        assert isinstance(before.scorer, Scorer)
-        description = replace(description, mean=before.description.mean, std=before.description.std)
-        scorer = Scorer(description.build_method(job.backbone), description)
-        kept = variables(before.scorer.method).items()
-        set_arrays(scorer.method, {n: v.get_value() for n, v in kept if not isinstance(v, Fitted)})
-    else:
-        foreign = job.folder.has_model
-        scorer = Scorer(_train(job), description)
+        return assemble(description, job.members), description
+    if not has_network:
+        foreign, method = job.folder.has_model, _train(job)
         if foreign:
             warnings.warn(f"{job.folder.model} is another run's, and is replaced", stacklevel=2)
-    fitting.fit(scorer, job.dataset, job.config, _mesh(scorer.method, make_mesh(jax.devices())))
-    return job.model(scorer, [job.dataset.train], description)
-
-
-def bring_up_to_date(job: Job, has_network: bool, current: bool) -> Outcome:
-    model = load_model(job.folder.model, job.backbone) if current else _fit(job, has_network)
-    assert isinstance(model.scorer, Scorer)
-    heap.release()
-    judge = judge_of(
-        model, _mesh(model.scorer.method, make_mesh(jax.devices())), job.config.eval.batch_size
-    )
-    test = job.dataset.test
-    inside, tested = judge(test.images, "test", test.labels), shown(test.images, test.paths)
-    return Outcome(model, [job.dataset.train], judge, inside, test.labels, tested)
+        return method, description
+    if is_writer():
+        note("Fitting again on the network in model/; nothing is trained")
+    before = load_contents(job.folder.model, job.backbone)
+    method, kept = description.build_method(job.backbone), variables(before.scorer.head.method)  # type: ignore[attr-defined]
+    fold(method)
+    set_arrays(method, {n: v.get_value() for n, v in kept.items() if not isinstance(v, Fitted)})
+    return method, replace(description, mean=before.description.mean, std=before.description.std)

@@ -23,8 +23,6 @@ Kernel = Float[Array, "size size inputs outputs"]
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 # Patches and transforms are made for about this many pixels at a time, to stay in cache.
 _CHUNK_PIXELS = 1024
-# XLA convolves to this many channels, or fewer, at under half its usual rate.
-_NARROW = 16
 # From JAX 0.12, XLA is as fast at narrow layers and at strides. It stays slow at the rest.
 _OLD_XLA = jax.__version_info__ < (0, 12)
 
@@ -49,20 +47,7 @@ def _pointwise(x: Maps, matrix: Array) -> Maps:
 
 
 def _direct(x: Maps, kernel: Kernel, stride: int) -> Maps:
-    batch, height, width, inputs = x.shape
-    size, outputs = len(kernel), kernel.shape[-1]
-    if size == 1:
-        return _pointwise(x, kernel[0, 0])
-    group = 4 if inputs <= 4 else 2
-    if not _OLD_XLA or stride > 1 or outputs > _NARROW or width % group:
-        return plain_convolve(x, kernel, stride)
-    # A few neighbouring pixels become one pixel's channels: more products, at a far higher rate.
-    shifted = [jnp.pad(kernel, [(0, 0), (i, group - 1 - i), (0, 0), (0, 0)]) for i in range(group)]
-    padding = [(size // 2,) * 2] * 2
-    grouped = lax.conv_general_dilated(
-        x, jnp.concatenate(shifted, -1), (1, group), padding, dimension_numbers=_LAYOUT
-    )
-    return grouped.reshape(batch, height, width, outputs)
+    return _pointwise(x, kernel[0, 0]) if len(kernel) == 1 else plain_convolve(x, kernel, stride)
 
 
 def _subsample(x: Maps, stride: int) -> Maps:
@@ -102,7 +87,7 @@ def _in_chunks(function: Callable[[Maps], Maps], x: Maps) -> Maps:
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _undifferentiated(x: Maps, kernel: Kernel, stride: int) -> Maps:
     """Prediction stays plain, so that it compiles quickly and exports as ordinary layers."""
-    return _pointwise(x, kernel[0, 0]) if len(kernel) == 1 else plain_convolve(x, kernel, stride)
+    return _direct(x, kernel, stride)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

@@ -1,4 +1,7 @@
-"""A bound on the operator norm of a convolution at its real input size."""
+"""A bound on the operator norm of a convolution at its real input size.
+
+Flax's `SpectralNorm` has no bound, and measures the flattened kernel.
+"""
 
 import jax
 import jax.numpy as jnp

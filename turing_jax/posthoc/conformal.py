@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from turing_jax.config import DEFAULT_FALSE_ALARM_RATE
 from turing_jax.errors import TuringError
 
 
@@ -16,17 +15,30 @@ def p_values(calibration: Float[Array, " held"], scores: Float[Array, " batch"])
     return (1 + higher) / (1 + len(calibration))
 
 
-def default_rate(held: int) -> float:
+def stand_ins(scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """One score for each of G groups, rising: the quantiles at k / (G + 1), each group weighing 1.
+
+    For groups of like scores these are the groups' own. For unlike ones they vary less than one
+    member of each would.
+    """
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order, levels = np.argsort(scores), np.arange(1, len(sizes) + 1) / (len(sizes) + 1)
+    return scores[order][np.searchsorted(np.cumsum(1 / sizes[group[order]]), levels * len(sizes))]
+
+
+def default_rate(held: int, usual: float) -> float:
     """The usual rate, or the lowest that this many calibration images can keep."""
-    return max(DEFAULT_FALSE_ALARM_RATE, 1 / (held + 1) if held else 0)
+    return max(usual, 1 / (held + 1) if held else 0)
 
 
-def raised_rate(held: int) -> str | None:
+def raised_rate(held: int, usual: float) -> str | None:
     """Say so, if the default rate is not the usual one."""
-    if not shortfall(held, DEFAULT_FALSE_ALARM_RATE):
+    if not shortfall(held, usual):
         return None
-    usual = f"{held} calibration images are too few for {DEFAULT_FALSE_ALARM_RATE:.0%} false alarms"
-    return f"{usual}; " + (f"the rate is {default_rate(held):.1%}" if held else "none is flagged")
+    few = f"{held} calibration images or groups are too few for {usual:.0%} false alarms"
+    return f"{few}; " + (
+        f"the rate is {default_rate(held, usual):.1%}" if held else "none is flagged"
+    )
 
 
 def shortfall(held: int, false_alarm_rate: float) -> str | None:

@@ -1,12 +1,22 @@
 """Class-conditional Gaussians with a shared covariance, fitted in one streaming pass."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from turing_jax.posthoc.covariance import inverse_root
+
+_MOST_DIMS = 2048  # a covariance takes the square of this
+
+
+def _folded(x: Any, dims: int) -> Any:
+    """Wider rows are cut into pieces of `dims`, which are added up."""
+    if x.shape[1] <= dims:
+        return x
+    padded = x.__array_namespace__().pad(x, [(0, 0), (0, -x.shape[1] % dims)])
+    return padded.reshape(len(x), -1, dims).sum(1)
 
 
 class Gaussians(NamedTuple):
@@ -25,7 +35,8 @@ class Moments:
         self.products = np.zeros((dims, dims))
 
     def add(self, x: Float[np.ndarray, "images dims"], labels: Int[np.ndarray, " images"]) -> None:
-        wide, dims = x.astype(np.float64), x.shape[1]
+        wide = _folded(x.astype(np.float64), _MOST_DIMS)
+        dims = wide.shape[1]
         if not self.sums.size:
             self.sums, self.products = np.zeros((len(self.counts), dims)), np.zeros((dims, dims))
         np.add.at(self.counts, labels, 1)
@@ -65,6 +76,6 @@ class Moments:
 def least_distance(gaussians: Gaussians, x: Float[Array, "batch dims"]) -> Float[Array, " batch"]:
     """The squared Mahalanobis distance to the nearest class."""
     origin, whitener, centres = map(jnp.asarray, gaussians)
-    white = (x - origin[None]) @ whitener
+    white = (_folded(x, len(origin)) - origin[None]) @ whitener
     nearest = (jnp.square(centres).sum(-1)[None] - 2 * white @ centres.T).min(-1)
     return jnp.maximum(jnp.square(white).sum(-1) + nearest, 0)

@@ -12,16 +12,9 @@ from jaxtyping import Array, Float
 
 Evidence = Float[Array, "batch sources"]
 
-_DEPTHS = (0, 1 / 3, 2 / 3)
-# A density is silent until an image is this many standard deviations out, and then rises steeply.
-# Added as it is, its noise would drown the heads on images that merely show an unfamiliar object.
-_QUIET_UNTIL = 2.5
-_SLOPE = 3.0
-
-
-def tapped_stages(count: int) -> list[int]:
-    """The last stage is left to the heads, which read it better than a density does."""
-    return sorted({round(depth * (count - 1)) for depth in _DEPTHS})
+# Evidence is a logarithm. What moves it by less is rounding, such as that of float16.
+_LEAST_SPREAD, _UNWATCHED = 1e-3, 1e15
+_HARMLESS_MARGIN, _LEAST_MARGIN, _RUINED_MARGIN = 1.25, 0.4, 1.3
 
 
 def gather(distances: list[Array], head_energy: Array) -> Evidence:
@@ -29,20 +22,57 @@ def gather(distances: list[Array], head_energy: Array) -> Evidence:
     return jnp.stack([*(jnp.log(distance + 1e-6) for distance in distances), head_energy], axis=1)
 
 
-def fit_standardisation(evidence: Float[np.ndarray, "images sources"]) -> np.ndarray:
-    return np.stack([evidence.mean(0), evidence.std(0) + 1e-6]).astype(np.float32)
+def tamed(values: np.ndarray) -> np.ndarray:
+    """Hold each column to near its quartiles, so that a few rows cannot move its moments."""
+    low, high = np.quantile(values, [0.25, 0.75], axis=0)
+    return values.astype(np.float64).clip(low - 3 * (high - low), high + 3 * (high - low))
+
+
+def fit_scales(evidence: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each source's mean and deviation, and the evidence standardised by the other groups.
+
+    Each group weighs 1. An early source that never varied is not watched.
+    """
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    values, count = tamed(evidence), len(sizes)
+    moments = np.zeros((count, 2, evidence.shape[1]))
+    np.add.at(moments, group, np.stack([values, values**2], axis=1) / sizes[group, None, None])
+
+    def scales(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        mean, square = np.moveaxis(moments, -2, 0)
+        return mean, np.sqrt(np.maximum(square - mean**2, 0)) + 1e-6
+
+    mean, spread = scales(moments.mean(0))
+    spread[:-1][spread[:-1] < _LEAST_SPREAD] = _UNWATCHED
+    others_mean, others_spread = scales((moments.sum(0) - moments[group]) / max(1, count - 1))
+    left_out = (evidence - others_mean) / np.maximum(others_spread, spread / 2)
+    return np.stack([mean, spread]), left_out.astype(np.float32)
+
+
+def fit_gates(ordinary: np.ndarray, harmless: list[np.ndarray], ruined: list[np.ndarray]) -> Any:
+    """From the early sources' standardised evidence on ordinary images, and on changed copies.
+
+    A gate lies well above all that is harmless. The source that best shows some kind of ruin
+    comes nearer, if it must to catch it.
+    """
+    usual = np.quantile(tamed(ordinary), 0.99, axis=0)
+    calm = np.max([usual, *(np.quantile(each, 0.9, axis=0) for each in harmless)], axis=0)
+    gates = calm + _HARMLESS_MARGIN
+    for least in (np.quantile(each, 0.1, axis=0) for each in ruined):
+        best = (least - calm).argmax()
+        gates[best] = np.clip(least[best] - _RUINED_MARGIN, calm[best] + _LEAST_MARGIN, gates[best])
+    return gates
 
 
 def standardise(standardisation: Any, evidence: Any) -> Any:
     return (evidence - standardisation[0][None]) / standardisation[1][None]
 
 
-def objections(standardised: Evidence, quiet_until: tuple[float, ...] | None = None) -> Evidence:
+def objections(standardised: Evidence, gates: Any, slope: float) -> Evidence:
     """What each source would add to the score. The largest is the verdict's reason."""
     if standardised.shape[1] == 1:
         return standardised
-    gates = np.array([quiet_until or (_QUIET_UNTIL,)], np.float32)
-    gated = jax.nn.softplus(_SLOPE * (standardised[:, :-1] - gates))
+    gated = jax.nn.softplus(slope * (standardised[:, :-1] - gates[None]))
     return jnp.concatenate([gated, standardised[:, -1:]], axis=1)
 
 

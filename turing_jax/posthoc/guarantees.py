@@ -9,17 +9,19 @@ import scipy
 from turing_jax.errors import TuringError
 
 RISK = 0.1  # the chance, over calibration sets, that an error rate is not held
+FEWEST_FOR_A_CLASS = 19  # calibration images, for promises of its own
 _FIRST_SHARE = 0.2
 _ADVICE = "`turing calibrate` takes more"
 
 
 class Labelled(NamedTuple):
-    """One entry for each labelled calibration image."""
+    """One entry for each labelled calibration image, or for one of each group."""
 
     doubt: np.ndarray
     wrong: np.ndarray
     truth: np.ndarray  # the probability given to the true class
     p_value: np.ndarray
+    label: np.ndarray
 
 
 def _check(name: str, value: float) -> None:
@@ -46,8 +48,8 @@ class Acceptance(NamedTuple):
 def acceptance(doubt: np.ndarray, wrong: np.ndarray, error_rate: float) -> Acceptance:
     """Test ever more of the least doubtful images, each by an exact binomial test, until one fails.
 
-    The counts are fixed in advance: for each number of errors, the fewest images that excuse it.
-    They start at a fifth of the images, so that one early error does not end the sequence.
+    The first count is a fifth of the images, so that one early error does not end the sequence.
+    All rates test the same counts, so what a rate accepts, every looser one does.
     """
     _check("error rate", error_rate)
     count, fewest = len(doubt), images_needed(0, error_rate)
@@ -60,18 +62,11 @@ def acceptance(doubt: np.ndarray, wrong: np.ndarray, error_rate: float) -> Accep
         )
     order = np.argsort(doubt, kind="stable")
     errors, bounds = np.cumsum(wrong[order] > 0), np.append(doubt[order], math.inf)
-    steps: list[int] = []
-    while (size := images_needed(len(steps), error_rate)) <= count:
-        steps.append(size)
-    first = max(0, int(np.searchsorted(steps, _FIRST_SHARE * count, "right")) - 1)
-    passed = 0
-    for excused, size in [*enumerate(steps), (len(steps) - 1, count)][first:]:
-        if errors[size - 1] > excused:
-            break
-        passed = size
-    if passed:
-        return Acceptance(float(bounds[passed]))
-    seen, size = int(errors[steps[first] - 1]), steps[first]
+    sizes = np.arange(max(fewest, int(_FIRST_SHARE * count)), count + 1)
+    proven = scipy.special.bdtr(errors[sizes - 1], sizes, error_rate) <= RISK
+    if passed := np.cumprod(proven).sum():
+        return Acceptance(float(bounds[sizes[passed - 1]]))
+    seen, size = int(errors[sizes[0] - 1]), int(sizes[0])
     told = f"{seen} of the {size} most confident calibration images were wrong"
     for excused in range(seen, 1000):
         if (needed := images_needed(excused, error_rate)) * seen <= excused * size:
@@ -92,3 +87,19 @@ def least_probability(truth: np.ndarray, coverage: float) -> float:
             f"and the model has {len(truth)}; {_ADVICE}"
         )
     return float(np.sort(truth)[len(truth) - rank])
+
+
+def least_probabilities(held: Labelled, classes: int, coverage: float) -> np.ndarray:
+    """The same for each class by itself. Those of too few images share one bound."""
+    least = np.full(classes, least_probability(held.truth, coverage), np.float32)
+    labels = held.label.astype(int)
+    cells = np.where(
+        np.bincount(labels, minlength=classes) >= FEWEST_FOR_A_CLASS, range(classes), -1
+    )
+    for cell in np.unique(cells[labels]):
+        truth = held.truth[cells[labels] == cell]
+        if (len(truth) + 1) * coverage <= len(truth) + 1e-9:
+            least[cells == cell] = least_probability(truth, coverage)
+        elif cell >= 0:
+            least[cell] = min(least[cell], truth.min())
+    return least

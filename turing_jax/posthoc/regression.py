@@ -35,11 +35,10 @@ def kernel(a: Rows, b: Rows) -> np.ndarray:
     return np.exp(exponent, out=exponent)
 
 
-def _shared(groups: Indices) -> Iterator[np.ndarray]:
-    """The rows of each group that has more than one."""
+def _members(groups: Indices) -> list[np.ndarray]:
+    """The rows of each group."""
     order = np.argsort(groups, kind="stable")
-    each = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
-    return (rows for rows in each if len(rows) > 1)
+    return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
 
 
 def _one_hot(labels: Indices, classes: int) -> "scipy.sparse.csr_array":
@@ -64,28 +63,44 @@ def solve_exactly(
     weights = root @ (_one_hot(labels, classes).T @ root).T
     spread = 1 / np.square(root).sum(1)
     errors = weights * spread[:, None]
-    for rows in _shared(groups):
+    for rows in (rows for rows in _members(groups) if len(rows) > 1):
         block = np.linalg.inv(root[rows] @ root[rows].T)
         errors[rows], spread[rows] = block @ weights[rows], np.diag(block)
     errors[np.arange(len(x)), labels] -= 1
     return Solution(weights, root, -errors.astype(np.float32), spread - ridge)
 
 
+def _apart_from(x: Rows, directions: Rows) -> Rows:
+    axes = np.linalg.qr(directions.T)[0]
+    return x - x @ axes @ axes.T
+
+
+def _refitted(b: Rows, errors: Rows) -> tuple[Rows, np.ndarray]:
+    """A group's errors, and the growth of its variances, once it is left out of a regression."""
+    if len(b) <= b.shape[1]:
+        block = np.linalg.inv(np.eye(len(b)) - b @ b.T)
+        return block @ errors, np.diag(block)
+    # Woodbury's identity, so that no matrix grows with the square of a large group.
+    carried = b @ np.linalg.inv(np.eye(b.shape[1]) - b.T @ b)
+    return errors + carried @ (b.T @ errors), 1 + (carried * b).sum(1)
+
+
 def solve_through(
-    points: Rows, x: Rows, labels: Indices, classes: int, groups: Indices, ridge: float
+    stored: Indices, x: Rows, labels: Indices, classes: int, groups: Indices, ridge: float
 ) -> Solution:
-    """The same through inducing `points` (Seeger et al. 2003), at a cost linear in the rows.
+    """The same through the `stored` rows as inducing points (Seeger et al. 2003), at linear cost.
 
     It is linear regression on features whose products are the kernel as seen through the points,
-    plus the variance that they miss. The points stay when a row is left out.
+    plus the variance that they miss. A group's points leave with it, by a projection.
     """
+    points = x[stored]
     inner = kernel(points, points) + _JITTER * np.eye(len(points))
     whiten = scipy.linalg.lapack.dtrtri(scipy.linalg.cholesky(inner))[0]
     gram, moments = np.zeros_like(inner), np.zeros((len(points), classes), np.float32)
-    for rows in _chunks(len(x)):
-        k = kernel(x[rows], points)
+    for part in _chunks(len(x)):
+        k = kernel(x[part], points)
         gram += k.T @ k
-        present, local = np.unique(labels[rows], return_inverse=True)
+        present, local = np.unique(labels[part], return_inverse=True)
         moments[:, present] += (_one_hot(local, len(present)).T @ k).T
     strengths, axes = scipy.linalg.eigh(whiten.T @ gram @ whiten, driver="evd")
     strengths = strengths.clip(0)
@@ -96,27 +111,21 @@ def solve_through(
         projected[:, columns] = basis.T @ moments[:, columns]
     mean, variance = Spilled(len(x), classes), np.empty(len(x))
 
-    def leave_out(rows: slice | np.ndarray, together: bool) -> None:
-        b = kernel(x[rows], points) @ basis
-        own = np.arange(len(b)), labels[rows]
-        errors = b.astype(np.float32) @ projected
+    stretch, members = np.sqrt(strengths + ridge), _members(groups)
+    ends = np.cumsum([len(rows) for rows in members])
+    for chunk in _members((ends - 1) // _AT_ONCE):
+        rows = np.concatenate([members[at] for at in chunk])
+        places, b = _members(groups[rows]), kernel(x[rows], points) @ basis
+        whitened, own = b * stretch, (np.arange(len(rows)), labels[rows])
+        for at in places:
+            if len(its_points := basis[groups[stored] == groups[rows[at[0]]]]):
+                b[at] = _apart_from(b[at], its_points)
+                whitened[at] = _apart_from(whitened[at], its_points * stretch)
+        errors, growth = b.astype(np.float32) @ projected, np.empty(len(rows))
         errors[own] -= 1
-        if not together:
-            growth = 1 / (1 - np.square(b).sum(1))
-            errors *= growth[:, None]
-        elif len(b) <= len(points):
-            block = np.linalg.inv(np.eye(len(b)) - b @ b.T)
-            errors, growth = block @ errors, np.diag(block)
-        else:  # Woodbury's identity, so that no matrix grows with the square of a large group
-            carried = b @ np.linalg.inv(np.eye(len(points)) - b.T @ b)
-            errors, growth = errors + carried @ (b.T @ errors), 1 + (carried * b).sum(1)
-        missed = 1 - np.square(b) @ (strengths + ridge)
+        for at in places:
+            errors[at], growth[at] = _refitted(b[at], errors[at])
         errors[own] += 1
-        mean[rows], variance[rows] = errors, missed + ridge * (growth - 1)
-
-    for rows in _chunks(len(x)):
-        leave_out(rows, together=False)
-    for members in _shared(groups):
-        leave_out(members, together=True)
+        mean[rows], variance[rows] = errors, 1 - np.square(whitened).sum(1) + ridge * (growth - 1)
     weights = np.matmul(basis.astype(np.float32), projected, out=moments)
     return Solution(weights, basis * np.sqrt(strengths), mean, variance)

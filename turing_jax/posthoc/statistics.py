@@ -3,15 +3,12 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt8
 
-# Neighbouring channels of a wide layer are alike, and a density's cost is the square of this.
-MOST_CHANNELS = 128
-_SCALES = 2
 _SMALLEST_SIDE = 4
 
 
-def channel_statistics(x: Float[Array, "batch height width channels"]) -> Array:
+def channel_statistics(x: Float[Array, "batch height width channels"], most: int) -> Array:
     """Each channel's spatial mean and log standard deviation."""
-    x = x[..., :MOST_CHANNELS].astype(jnp.float32)
+    x = x[..., :most].astype(jnp.float32)
     mean = x.mean((1, 2))
     if x.shape[1] * x.shape[2] == 1:
         return mean
@@ -40,13 +37,13 @@ def _halved(x: Array) -> Array:
     return even.reshape(batch, channels, height // 2, 2, width // 2, 2).mean((3, 5))
 
 
-def pixel_statistics(pixels: UInt8[Array, "batch height width channels"]) -> Array:
+def pixel_statistics(pixels: UInt8[Array, "batch height width channels"], scales: int) -> Array:
     """For brightness and two colour differences: the level, the contrast, and the log power of
     six finite differences at full and at half size."""
     x = _opponent_colours(pixels.astype(jnp.float32))
     level = x.mean((2, 3))
     bands = [x - level[..., None, None]]
-    for _ in range(_SCALES):
+    for _ in range(scales):
         if min(x.shape[2:]) < _SMALLEST_SIDE:
             break
         dx, dy = _across(x), _down(x)

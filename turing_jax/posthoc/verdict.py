@@ -3,8 +3,9 @@
 A trained network, a frozen backbone and a user's own embeddings all end here.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +13,20 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from turing_jax.data.copies import firsts
+from turing_jax.errors import TuringError
 from turing_jax.models.state import Arrays
-from turing_jax.posthoc import conformal, fused, scores
+from turing_jax.posthoc import conformal, fused, relief, scores
+from turing_jax.posthoc.constants import Constants
 from turing_jax.posthoc.guarantees import Acceptance, Labelled, acceptance
+from turing_jax.posthoc.held import Findings, Held
 from turing_jax.posthoc.temperature import enough_rows, fit_temperature
 
 SCORE = "score/"
 
 _ROWS_AT_ONCE = 256
-_FEWEST_FOR_SCALES = 20
-
-
-class Findings(NamedTuple):
-    """What a model makes of some images, before anything is calibrated."""
-
-    raw_evidence: Any  # (images, sources), the heads last
-    belief: Any  # (images, classes) logits; those of a whole training set may be `Spilled`
-    prediction: Any
-
-    @classmethod
-    def of(cls, outputs: Mapping[str, Any]) -> "Findings":
-        return cls(*(outputs[name] for name in cls._fields))
-
-    def select(self, rows: Any) -> "Findings":
-        return Findings(*(array[rows] for array in self))
-
-    def read(self, rows: Any) -> "Findings":
-        return Findings(*map(np.asarray, self.select(rows)))
+_FEWEST_TO_SPARE = 100  # with fewer calibration images, the temperature needs them too
+_CEILING = np.array([-1e-4])  # just below 0, so that the prediction is the most probable class
 
 
 def _capped(belief: Any, prediction: Any, ceiling: Any) -> Array:
@@ -50,18 +38,18 @@ def _capped(belief: Any, prediction: Any, ceiling: Any) -> Array:
 
 class Verdict(nnx.Module):
     def __init__(
-        self, reasons: tuple[str, ...], quiet_until: tuple[float, ...] | None = None
+        self, reasons: tuple[str, ...], gates: tuple[float, ...], constants: Constants
     ) -> None:
-        """`reasons` names the sources; `quiet_until` has a gate for each but the last."""
-        self.reasons, self.quiet_until = reasons, quiet_until
+        """`reasons` names the sources, and there is a gate for each but the last."""
+        self.reasons, self.constants = reasons, constants
         self.state = Arrays(
             standardisation=np.ones((2, len(reasons))),
             calibration=np.empty(0),
             temperature=np.ones(1),
-            # Just below 0, so that the prediction is the most probable class.
-            ceiling=np.array([-1e-4]),
+            ceiling=_CEILING,
+            gates=gates,
         )
-        self.labelled = Arrays()
+        self.relief, self.labelled = Arrays(), Arrays()
 
     @property
     def calibration_size(self) -> int:
@@ -69,13 +57,17 @@ class Verdict(nnx.Module):
 
     @property
     def default_rate(self) -> float:
-        return conformal.default_rate(self.calibration_size)
+        return conformal.default_rate(self.calibration_size, self.constants.false_alarm_rate)
+
+    def warn_if_few(self) -> None:
+        if message := conformal.raised_rate(self.calibration_size, self.constants.false_alarm_rate):
+            warnings.warn(message, stacklevel=4)
 
     def flagged(self, p_values: np.ndarray, rate: float) -> np.ndarray:
         return conformal.flagged(p_values, self.calibration_size, rate)
 
     def _objections(self, evidence: Array) -> Array:
-        return fused.objections(evidence, self.quiet_until)
+        return fused.objections(evidence, self.state["gates"], self.constants.slope)
 
     def __call__(self, found: Findings) -> dict[str, Array]:
         evidence = fused.standardise(self.state["standardisation"], found.raw_evidence)
@@ -85,15 +77,19 @@ class Verdict(nnx.Module):
         logits = logits / self.state["temperature"][0]
         doubt = scores.doubt(logits, found.prediction)
         log_probabilities = logits + scores.energy(logits)[:, None]
+        probabilities = jnp.exp(log_probabilities)
+        if self.relief.all():
+            score -= relief.lowering(probabilities, **self.relief.all())
         return found._asdict() | {
             SCORE + "fused": score,
             "evidence": evidence,
             "p_value": conformal.p_values(self.state["calibration"], score),
             "reason": objections.argmax(-1),
             "doubt": doubt,
-            "confidence": 1 - doubt,
+            # The only class is always certain, which says nothing.
+            "confidence": 1 - doubt if logits.shape[1] > 1 else doubt * np.nan,
             "log_probabilities": log_probabilities,
-            "probabilities": jnp.exp(log_probabilities),
+            "probabilities": probabilities,
         }
 
     def batches(self, found: Findings) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
@@ -102,49 +98,72 @@ class Verdict(nnx.Module):
         for start in range(0, count, _ROWS_AT_ONCE):
             rows = np.minimum(np.arange(start, start + _ROWS_AT_ONCE), count - 1)
             outputs = judge(found.read(rows))
-            yield (
-                slice(start, rows[-1] + 1),
-                {name: np.asarray(values)[: count - start] for name, values in outputs.items()},
-            )
+            unpadded = {name: np.asarray(value)[: count - start] for name, value in outputs.items()}
+            yield slice(start, rows[-1] + 1), unpadded
 
-    def fit_scales(self, raw_evidence: np.ndarray) -> None:
-        self.state.put(standardisation=fused.fit_standardisation(raw_evidence))
-
-    def fit_temperature(self, found: Findings, labels: np.ndarray) -> None:
-        self.state.put(ceiling=np.array([-1e-4]))
-        rows = enough_rows(*found.belief.shape)
-        _, belief, prediction = found.read(rows)
-        logits = np.asarray(jax.jit(_capped)(belief, prediction, self.state["ceiling"][0]))
-        self.state.put(temperature=np.array([fit_temperature(logits, labels[rows])]))
-
-    def _calibrate(self, evidence: np.ndarray) -> None:
+    def fit(self, held: Held) -> None:
+        """Set the scales, the temperature, the p-values and the guarantees. A group counts once."""
+        labels, groups = held.samples.labels, held.samples.groups
+        if len(firsts(groups)) < 2:
+            raise TuringError("calibrating needs images of two or more groups that are no copies")
+        tuning = held.tuning or held
+        scales, evidence = fused.fit_scales(tuning.findings.raw_evidence, tuning.samples.groups)
+        if held.tuning:
+            evidence = fused.standardise(scales.astype(np.float32), held.findings.raw_evidence)
+        self.state.put(standardisation=scales)
+        if held.gates is not None:
+            self.state.put(gates=held.gates)
+        if held.tempered and (labels >= 0).any():
+            few = held.tuning and len(firsts(groups)) < _FEWEST_TO_SPARE
+            self._fit_temperature(tuning + held if few else tuning)
         fuse = jax.jit(lambda evidence: fused.combine(self._objections(evidence)))
-        self.state.put(calibration=np.sort(np.asarray(fuse(evidence))))
+        ranked = conformal.stand_ins(self._relieved(np.asarray(fuse(evidence)), held), groups)
+        # Up to one outlier in a hundred is taken for the set's own tail, and still counts.
+        tail = ranked[-1].repeat(min(held.outliers, len(ranked) // 100))
+        self.state.put(calibration=np.r_[ranked, tail])
+        self._record(held)
+        self.warn_if_few()
 
-    def calibrate(self, raw_evidence: np.ndarray) -> None:
-        """Set the p-values, from ordinary images that the scales were not fitted on."""
-        self._calibrate(fused.standardise(self.state["standardisation"], raw_evidence))
+    def _fit_temperature(self, held: Held) -> None:
+        rows = firsts(held.samples.copies)
+        rows = rows[held.samples.labels[rows] >= 0]
+        rows = rows[enough_rows(len(rows), held.findings.belief.shape[1])]
+        _, belief, prediction = held.findings.read(rows)
+        logits = np.asarray(jax.jit(_capped)(belief, prediction, _CEILING[0]))
+        self.state.put(
+            ceiling=_CEILING, temperature=[fit_temperature(logits, held.samples.labels[rows])]
+        )
 
-    def fit_and_calibrate(self, raw_evidence: np.ndarray) -> None:
-        """Do both from one set. Each image's score is taken with the scales of the others."""
-        count = len(raw_evidence)
-        if count < _FEWEST_FOR_SCALES:
-            return self.calibrate(raw_evidence)
-        self.fit_scales(raw_evidence)
-        centred = raw_evidence.astype(np.float64) - raw_evidence.mean(0, np.float64)
-        share, squares = count / (count - 1), np.square(centred)
-        variance = np.maximum(squares.sum(0) - share * squares, 0) / (count - 1)
-        self._calibrate((share * centred / (np.sqrt(variance) + 1e-6)).astype(np.float32))
+    def _relieved(self, score: np.ndarray, held: Held) -> np.ndarray:
+        """Fit the relief of the classes that need one, and return the scores under it."""
+        labels, prediction = held.samples.labels, held.findings.prediction
+        if self.relief.all():  # a site without labels may need it for the same classes
+            relieved = self.relief["relief"][prediction] > 0
+            labels = np.where((labels < 0) & relieved, prediction, labels)
+        groups, self.relief = held.samples.groups, Arrays()
+        rate = conformal.default_rate(len(firsts(groups)), self.constants.false_alarm_rate)
+        if not len(classes := relief.overflagged(score, labels, groups, rate)):
+            return score
+        batches = self.batches(held.findings)
+        probabilities = np.concatenate([batch["probabilities"][:, classes] for _, batch in batches])
+        found = relief.fit_relief(score, probabilities, labels, groups, classes, rate)
+        count = held.findings.belief.shape[1]
+        amounts, typical = np.zeros(count), np.ones(count)
+        amounts[classes], typical[classes] = found
+        self.relief.put(relief=amounts, typical=typical)
+        return score - relief.lowering(probabilities, *found)
 
-    def record(self, found: Findings, labels: np.ndarray) -> None:
-        """Keep what the guarantees need to know of labelled calibration images."""
-        columns: list[Mapping[str, np.ndarray]] = []
-        for rows, batch in self.batches(found):
-            truth = np.take_along_axis(batch["probabilities"], labels[rows, None], 1)[:, 0]
-            wrong = batch["prediction"] != labels[rows]
-            columns.append(Labelled(batch["doubt"], wrong, truth, batch["p_value"])._asdict())
-        joined = {name: np.concatenate([c[name] for c in columns]) for name in columns[0]}
-        self.labelled = Arrays(**joined)
+    def _record(self, held: Held) -> None:
+        """Keep what the guarantees need to know of one labelled image of each group."""
+        order = np.random.default_rng(8).permutation(np.flatnonzero(held.samples.labels >= 0))
+        rows, columns = order[firsts(held.samples.groups[order])], []
+        for at, batch in self.batches(held.findings.select(rows)):
+            labels = held.samples.labels[rows[at]]
+            truth = np.take_along_axis(batch["probabilities"], labels[:, None], 1)[:, 0]
+            wrong = batch["prediction"] != labels
+            columns.append((batch["doubt"], wrong, truth, batch["p_value"], labels))
+        joined = map(np.concatenate, zip(*columns, strict=True))
+        self.labelled = Arrays(**dict(zip(Labelled._fields, joined, strict=False)))
 
     def labelled_images(self) -> Labelled:
         empty = dict.fromkeys(Labelled._fields, np.empty(0))

@@ -4,9 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from turing_jax.data.ledger import MEANINGS
 from turing_jax.metrics import interval
 
-_MOST_PAIRS = 3
+_MOST_PAIRS, _MOST_BROKEN = 3, 8
+_FAULTS = {
+    "flagged": "ordinary images flagged",
+    "uncovered": "true class not among the candidates",
+    "wrong": "wrong among the accepted",
+    "wrong or unseen": "wrong or of an unknown class, among the accepted",
+}
 
 
 def with_interval(share: float | None, count: int) -> str:
@@ -17,13 +24,19 @@ def with_interval(share: float | None, count: int) -> str:
     return f"{share:.1%} ({100 * low:.{digits}f} to {high:.{digits}%})"
 
 
+def _independent(figures: dict[str, Any], name: str) -> int:
+    """Intervals go by the number of groups."""
+    return figures["groups"] if name == "test" and "groups" in figures else figures["images"][name]
+
+
 def _right(figures: dict[str, Any]) -> list[str]:
-    count = figures["images"]["test"]
-    lines = [f"{with_interval(figures['accuracy'], count)} of {count:,} images."]
+    count, groups = figures["images"]["test"], _independent(figures, "test")
+    in_groups = f" in {groups:,} groups" * (groups < count)
+    lines = [f"{with_interval(figures['accuracy'], groups)} of {count:,} images{in_groups}."]
     present = {name: each for name, each in figures["classes"].items() if each["images"]}
     name, worst = min(present.items(), key=lambda item: item[1]["recall"])
     if worst["recall"] < figures["accuracy"]:
-        found = with_interval(worst["recall"], worst["images"])
+        found = with_interval(worst["recall"], -(-worst["images"] * groups // count))
         lines.append(f"The weakest class is {name}: {found} of {worst['images']:,}.")
     return lines
 
@@ -44,41 +57,80 @@ def _confused(figures: dict[str, Any]) -> list[str]:
 def _flagged(figures: dict[str, Any]) -> list[str]:
     verdict, lines = figures["verdict"], []
     for name, each in verdict["sets"].items():
-        found = with_interval(each["flagged"], figures["images"][name])
+        found = with_interval(each["flagged"], _independent(figures, name))
         expected = f"ordinary images, where {verdict['false_alarm_rate']:.1%} is expected"
         lines.append(f"{found} of {expected if name == 'test' else name}.")
     return lines
 
 
 def _accepted(figures: dict[str, Any]) -> list[str]:
-    return [
-        f"At {float(rate):.0%} error: "
-        + (
-            "none, since the calibration images cannot prove that rate."
-            if each["shortfall"]
-            else f"{each['share']:.0%}, of which {each['errors']} in {each['images']:,} were wrong."
-        )
-        for rate, each in figures["accepted"].items()
+    lines = []
+    for rate, each in figures["accepted"].items():
+        found = f"{each['share']:.0%}, of which {each['errors']} in {each['images']:,} were wrong."
+        unproven = "none, since the calibration images cannot prove that rate."
+        lines.append(f"At {float(rate):.0%} error: {unproven if each['shortfall'] else found}")
+        if unseen := each.get("unseen"):
+            share = (each["errors"] + unseen) / (each["images"] + unseen)
+            lines.append(
+                f"  {unseen} images of unknown classes were accepted too. "
+                f"With them, {share:.1%} are wrong."
+            )
+    return lines
+
+
+def promise_table(figures: dict[str, Any]) -> list[list[str]]:
+    rows = [
+        [
+            _FAULTS[p["promise"]],
+            "all" if p["class"] is None else str(p["class"]),
+            f"{p['allowed']:.1%}",
+            f"{p['measured']:.1%}",
+            f"{p['count']:,}",
+            p["status"],
+        ]
+        for p in sorted(figures["promises"], key=lambda p: p["class"] is not None)
     ]
+    return [["rate", "class", "at most", "measured", "of", ""], *rows]
+
+
+def _promises(figures: dict[str, Any]) -> list[str]:
+    lines = []
+    for what, name, allowed, measured, count, status in promise_table(figures)[1:]:
+        where = "" if name == "all" else f" in the class {name}"
+        found = f"{what}{where}: {measured} of {count}, where at most {allowed} is stated."
+        if status == "broken":
+            lines.append(f"BROKEN: {found}")
+        elif status != "kept" and what.startswith("wrong"):
+            lines.append(f"Above its rate, though within chance: {found}")
+    if not any(line.startswith("BROKEN") for line in lines):
+        lines.insert(0, "None is broken, overall or in any class.")
+    return lines[:_MOST_BROKEN] + ["There are more in the report."] * (len(lines) > _MOST_BROKEN)
 
 
 def answers(figures: dict[str, Any]) -> dict[str, list[str]]:
     flagged = {"How much is flagged?": _flagged(figures)}
+    kept = {"Are the stated rates kept?": _promises(figures)} if "promises" in figures else {}
     if len(figures["class_names"]) == 1:
-        return flagged
+        return flagged | kept
     return {
         "How often is it right?": _right(figures),
         "Which classes are confused?": _confused(figures),
         **flagged,
         "How much can be accepted without review?": _accepted(figures),
+        **kept,
     }
 
 
-def caveat(figures: dict[str, Any]) -> str:
-    if not figures.get("left_out"):
-        return ""
-    return (
-        "There is no test split, so these are left-out figures: each training image is judged as "
-        "if it and its copies had not been trained on. The same values set the thresholds, so the "
-        "shares flagged and accepted are not independent checks."
+def caveats(figures: dict[str, Any]) -> list[str]:
+    lines = [
+        f"{count:,} {where} images {MEANINGS[reason]}."
+        for where, reasons in figures.get("set_aside", {}).items()
+        for reason, count in reasons.items()
+    ]
+    lines = [" ".join([*lines, "set_aside.csv lists them."])] if lines else []
+    left_out = (
+        "There are no new test images, so these are left-out figures: each training image is "
+        "judged as if it and its group had not been trained on. The same values set the "
+        "thresholds, so the shares flagged and accepted are not independent checks."
     )
+    return lines + [left_out] * bool(figures.get("left_out"))

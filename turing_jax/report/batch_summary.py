@@ -46,9 +46,14 @@ class BatchSummary:
         source = drift.drifted_source(self.evidence / count, flagged, count, self.held, self.rate)
         if source is not None:
             name = self.sources[source]
-            cause = "unfamiliar objects" if name == "heads" else "another camera or processing"
+            advice = (
+                "unfamiliar objects. Look at the flagged images: a new class must be trained on"
+                if name == "heads"
+                else "another camera or processing. Look at the flagged images, and if they are "
+                "ordinary now, run `turing calibrate`"
+            )
             lines.append(
                 f"Drift: this batch as a whole differs from the calibration set, most in {name}, "
-                f"which points to {cause}. If such images are ordinary now, run `turing calibrate`."
+                f"which points to {advice}."
             )
         return "\n".join(lines)

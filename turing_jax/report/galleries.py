@@ -2,41 +2,37 @@
 
 import base64
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from turing_jax.data.images import ClassName
-from turing_jax.data.pictures import Item, read_picture, to_eight_bits
-from turing_jax.errors import TuringError
-
-Shown = Callable[[int], tuple[str, Item | None]]  # a row's name, and its picture if there is one
+from turing_jax.data.pictures import picture_of
+from turing_jax.data.samples import Samples
 
 _SIZE, _NEIGHBOURS, _THUMBNAIL = 12, 3, 128
 
 
 class Doubtful(NamedTuple):
-    """A training image whose left-out prediction contradicts its label."""
+    """A training image that was set aside, or whose left-out prediction contradicts its label."""
 
-    name: str
-    picture: Item | None
+    path: str
     label: ClassName
     prediction: ClassName
-    margin: float  # of the prediction over the label, in logits
+    margin: float | None  # of the prediction over the label, in logits
+    reason: str
+    picture: np.ndarray | None
 
 
 def data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64," + base64.b64encode(content).decode()
 
 
-def _card(name: str, item: Item | None) -> dict[str, Any]:
-    try:
-        picture = None if item is None else to_eight_bits(read_picture(item, _THUMBNAIL))
-    except TuringError:
-        picture = None
-    if picture is None:
+def _card(name: str, pixels: np.ndarray | None) -> dict[str, Any]:
+    if pixels is None:
         return {"name": name, "url": ""}
+    picture = picture_of(pixels)
     kind = "jpeg" if max(picture.size) >= _THUMBNAIL else "png"
     picture.thumbnail((_THUMBNAIL,) * 2)
     picture.save(file := io.BytesIO(), kind, quality=85)
@@ -44,13 +40,16 @@ def _card(name: str, item: Item | None) -> dict[str, Any]:
 
 
 def galleries(
-    figures: dict[str, Any], scores: Mapping[str, np.ndarray], tested: Shown, nearest: Shown | None
+    figures: dict[str, Any],
+    scores: Mapping[str, np.ndarray],
+    tested: Samples,
+    nearest: Samples | None,
 ) -> dict[str, list[dict[str, Any]]]:
     names, reasons = figures["class_names"], list(figures["verdict"]["sets"]["test"]["reasons"])
     test = {key[5:]: values for key, values in scores.items() if key.startswith("test/")}
 
     def card(row: int) -> dict[str, Any]:
-        return _card(*tested(row)) | {
+        return _card(tested.names[row], tested.picture(row)) | {
             "label": names[test["label"][row]],
             "prediction": names[test["prediction"][row]],
             "confidence": test["confidence"][row],
@@ -59,9 +58,11 @@ def galleries(
 
     def explained(row: int) -> dict[str, Any]:
         own = card(row) | {"reason": reasons[test["reason"][row]]}
-        found = map(nearest, test["nearest"][row]) if nearest and "nearest" in test else ()
-        others = [each for each in found if each[0] != own["name"]]
-        return own | {"nearest": [_card(*each) for each in others[:_NEIGHBOURS]]}
+        rows = test["nearest"][row] if nearest and "nearest" in test else ()
+        others = [_card(nearest.names[at], nearest.picture(at)) for at in rows if nearest]
+        return own | {
+            "nearest": [each for each in others if each["name"] != own["name"]][:_NEIGHBOURS]
+        }
 
     familiar, confident = np.argsort(test["fused"]), np.argsort(-test["confidence"])
     flagged = round(figures["verdict"]["sets"]["test"]["flagged"] * len(familiar))
@@ -75,4 +76,4 @@ def galleries(
 
 
 def doubtful_cards(doubtful: list[Doubtful]) -> list[dict[str, Any]]:
-    return [_card(each.name, each.picture) | each._asdict() for each in doubtful[: 2 * _SIZE]]
+    return [_card(each.path, each.picture) | each._asdict() for each in doubtful[: 2 * _SIZE]]

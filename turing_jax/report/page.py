@@ -10,9 +10,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from turing_jax.config import Config, flatten
+from turing_jax.data.samples import Samples
 from turing_jax.report import plots
-from turing_jax.report.answers import answers, caveat, with_interval
-from turing_jax.report.galleries import Doubtful, Shown, data_url, doubtful_cards, galleries
+from turing_jax.report.answers import answers, caveats, promise_table, with_interval
+from turing_jax.report.galleries import Doubtful, data_url, doubtful_cards, galleries
 from turing_jax.report.summary import auroc_table
 
 _MOST_CLASSES_IN_A_MATRIX, _MOST_CLASS_ROWS = 30, 100
@@ -30,8 +31,8 @@ def render_page(
     config: Config,
     figures: dict[str, Any],
     scores: plots.Scores,
-    tested: Shown,
-    nearest: Shown | None = None,
+    tested: Samples,
+    nearest: Samples | None = None,
     history: np.ndarray | None = None,
     doubtful: list[Doubtful] | None = None,
 ) -> str:
@@ -53,7 +54,8 @@ def render_page(
         settings=flatten(config),
         figures=figures,
         answers=answers(figures),
-        caveat=caveat(figures),
+        caveats=caveats(figures),
+        promises=promise_table(figures),
         with_interval=with_interval,
         weakest=sorted(present, key=lambda item: item[1]["recall"])[:_MOST_CLASS_ROWS],
         matrix=figures["confusion"] if 1 < classes <= _MOST_CLASSES_IN_A_MATRIX else None,

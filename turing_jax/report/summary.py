@@ -3,7 +3,7 @@
 from typing import Any
 
 from turing_jax.posthoc.detectors import DETECTORS, OF_METHODS
-from turing_jax.report.answers import answers, caveat
+from turing_jax.report.answers import answers, caveats
 from turing_jax.report.tables import Table, as_text
 from turing_jax.runtime.process import printable
 
@@ -45,8 +45,8 @@ def summary(figures: dict[str, Any]) -> str:
         for line in (question, *(f"  {line}" for line in lines))
     ]
     blocks = [
-        caveat(figures),
-        headline if len(answered) != 1 else "",
+        *map(printable, caveats(figures)),
+        "" if answered and not figures["class_names"][1:] else headline,
         as_text(table) if table[1:] else "",
         "\n".join(plain),
         f"Flagged at a false-alarm rate of {100 * verdict['false_alarm_rate']:.3g}%: {flagged}",

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from typing import Any
 
 from turing_jax.runtime.process import printable
 
@@ -54,7 +55,7 @@ def as_latex(table: Table) -> str:
     )
 
 
-def as_csv(table: list[list[str | float]]) -> str:
+def as_csv(table: list[list[Any]]) -> str:
     def line(row: list[str | float]) -> str:
         # The writer quotes a carriage return only if its own line ending has one.
         file = io.StringIO()

@@ -1,6 +1,7 @@
 """Writers that stream predictions as a table, CSV or JSON Lines."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -37,7 +38,9 @@ def _rows(columns: Columns, flat: bool) -> Iterator[dict[str, Any]]:
     def plain(value: Any) -> Any:
         if flat and isinstance(value, list):
             return "|".join(map(str, value))
-        return float(f"{value:.7g}") if isinstance(value, float) else value
+        if isinstance(value, float):
+            return float(f"{value:.7g}") if math.isfinite(value) else None
+        return value
 
     for values in zip(*columns.values(), strict=True):
         row = dict(zip(columns, map(plain, values), strict=True))

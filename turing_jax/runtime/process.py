@@ -10,14 +10,15 @@ import os
 import re
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from turing_jax.errors import Interrupted, TuringError
+from turing_jax.errors import STOP_SIGNALS, TuringError, stop_if_signalled
 from turing_jax.runtime.heap import keep_freed_memory
-from turing_jax.runtime.storage import cache_folder
+from turing_jax.runtime.storage import private_cache
 
 _MOST_CPU_DEVICES = 4
 
@@ -64,8 +65,8 @@ def tune(*, device_per_core: bool) -> None:
     keep_freed_memory()
     import jax
 
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    if not jax.config.values["jax_compilation_cache_dir"] and (cache := private_cache()):
+        jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.getenv("XLA_FLAGS", "")
     if device_per_core and not chosen:
@@ -93,17 +94,34 @@ def _say(kind: str, message: object) -> None:
     note(f"{kind}: {' '.join(str(message).splitlines())}")
 
 
-def _terminate(number: int, _frame: object) -> NoReturn:
-    raise Interrupted("stopped", number)
+def _stop(number: int, _frame: object) -> None:
+    STOP_SIGNALS.append(number)
+    stop_if_signalled()
+
+
+def _unraisable(event: Any) -> None:
+    """A signal that arrived within a callback, as JAX's of the collector, is sent again."""
+    if isinstance(event.exc_value, KeyboardInterrupt) and STOP_SIGNALS:
+        again = threading.Timer(0.05, signal.raise_signal, STOP_SIGNALS[:1])
+        again.daemon = True
+        again.start()
+    else:
+        sys.__unraisablehook__(event)
 
 
 def run_command(command: Callable[[], int | None]) -> NoReturn:
     warnings.showwarning = lambda message, *_, **__: _say("warning", message)
     # Pillow warns of large pictures that are then refused by name.
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")
-    signal.signal(signal.SIGTERM, _terminate)
+    sys.unraisablehook = _unraisable
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
     try:
-        status = command() or 0
+        try:
+            status = command() or 0
+        except Exception:
+            stop_if_signalled()  # an interrupted import, for one, ends in another error
+            raise
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough; Python must not flush to it again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

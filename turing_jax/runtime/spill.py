@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.runtime.storage import cache_folder
+from turing_jax.runtime.storage import private_cache
 
 _MOST_BYTES_IN_MEMORY = 2**26
-_NUMBERS_AT_ONCE = 2**22
+_NUMBERS_AT_ONCE, _ROWS_AT_ONCE = 2**22, 1024
 
 
 class Spilled:
@@ -26,8 +26,7 @@ class Spilled:
         self.file: io.BufferedIOBase = io.BytesIO()
         if 4 * rows * columns > _MOST_BYTES_IN_MEMORY:
             # Not in the system's temporary folder, which may itself be memory.
-            cache_folder().mkdir(parents=True, exist_ok=True)
-            self.file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+            self.file = tempfile.TemporaryFile(dir=private_cache())  # noqa: SIM115
         self.whole: Spilled | None = None
         weakref.finalize(self, self.file.close)
 
@@ -58,7 +57,7 @@ class Spilled:
 
 def in_pieces(table: Spilled | np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     """Read a table from top to bottom, a few megabytes at a time."""
-    step = max(1, _NUMBERS_AT_ONCE // table.shape[1])
+    step = max(1, min(_ROWS_AT_ONCE, _NUMBERS_AT_ONCE // table.shape[1]))
     for start in range(0, len(table), step):
         rows = slice(start, start + step)
         yield rows, np.asarray(table[rows])

@@ -13,13 +13,24 @@ from typing import Any
 
 import platformdirs
 
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, stop_if_signalled
 
 _SCRATCH = ".turing-incomplete-"
 
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("turing_jax")
+
+
+def private_cache() -> Path | None:
+    """The cache, closed to other users; None where it cannot be written."""
+    folder = cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(folder.stat().st_mode & 0o700)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
 
 
 def data_folder() -> Path:
@@ -42,6 +53,7 @@ def flush(path: Path) -> None:
         if file.is_file():
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
+    stop_if_signalled()  # the last moment before it replaces anything
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """From a fitted scorer and the test and OOD images to scores and metrics."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,17 +8,19 @@ from jax.sharding import Mesh
 
 from turing_jax import metrics
 from turing_jax.data.images import ClassName
-from turing_jax.data.ood import OodPart
-from turing_jax.posthoc.solved_exits import LeftOut
+from turing_jax.data.ood import UNSEEN, OodPart
+from turing_jax.data.samples import Samples
+from turing_jax.posthoc.held import Held
 from turing_jax.posthoc.verdict import SCORE, Verdict
-from turing_jax.scoring.inference import Batch, Inputs, Pass, gathered
+from turing_jax.scoring import promises
+from turing_jax.scoring.encoder import Encode
+from turing_jax.scoring.inference import Batch, Pass, gathered
 from turing_jax.scoring.scorer import Scorer, scores_in
-from turing_jax.scoring.solved import AnyScorer, SolvedScorer, own_scores
 
-ERROR_RATES = (0.01, 0.02, 0.05)
 MOST_CLASSES_IN_A_MATRIX = 1000
 
 _PER_IMAGE = ("prediction", "confidence", "p_value", "reason")
+_KEPT = (*_PER_IMAGE, "evidence", "doubt", "log_probabilities", SCORE + "fused")
 
 
 def _reduced(
@@ -44,41 +46,24 @@ def _reduced(
 
 
 class Judge:
-    """Scores sets of images with one compiled pass. `prepare` turns images into its inputs."""
+    """Scores sets of samples with one compiled pass."""
 
-    def __init__(
-        self,
-        scorer: AnyScorer,
-        batch_size: int,
-        mesh: Mesh,
-        prepare: Callable[[Any, str], Inputs] = lambda images, _: images,
-    ) -> None:
-        self.scorer, self.prepare, self.scaling = scorer, prepare, None
-        self.kept = [*_PER_IMAGE, "evidence", "doubt", "log_probabilities"]
-        wanted = [*self.kept, *(SCORE + name for name in scorer.score_names)]
+    def __init__(self, scorer: Scorer, encode: Encode, batch_size: int, mesh: Mesh) -> None:
+        self.scorer, self.encode = scorer, encode
+        self.scaling = scorer.head.facts().get("temperature")
+        wanted = [*_KEPT, *scorer.head.reported, *(SCORE + name for name in scorer.score_names)]
         wanted += ["nearest"] if scorer.detectors.remembers else []
-        if isinstance(scorer, Scorer):
-            wanted += ["logits", "head_predictions"]
-            self.scaling = float(scorer.scaling["temperature"][0]) if scorer.scaling.all() else None
-        self.run = Pass(scorer, wanted, batch_size, mesh)
+        self.run = Pass(scorer.of_encoded(), wanted, batch_size, mesh)
 
-    def __call__(self, images: Any, label: str, labels: np.ndarray | None = None) -> Batch:
-        batches = self.run.batches(self.prepare(images, label), label)
-        return _reduced(batches, len(images), labels, self.scaling)
+    def __call__(self, samples: Samples, label: str) -> Batch:
+        batches = self.run.batches(self.encode(samples, label), label)
+        return _reduced(batches, len(samples), samples.labels, self.scaling)
 
-    def left_out(self, left_out: LeftOut, labels: np.ndarray) -> Batch:
-        """The same for training rows, from what the exits would say without each."""
-        assert isinstance(self.scorer, SolvedScorer)
-        kept = [*self.kept, SCORE + "fused"]
-        batches = (
-            (
-                rows,
-                {name: batch[name] for name in kept}
-                | own_scores(batch["belief"], left_out.remoteness[rows]),
-            )
-            for rows, batch in self.scorer.verdict.batches(left_out.findings)
-        )
-        return _reduced(batches, len(labels), labels)
+    def left_out(self, held: Held) -> Batch:
+        """The same for training samples, from what the head would say without each."""
+        judged = self.scorer.verdict.batches(held.findings)
+        batches = ((rows, {name: batch[name] for name in _KEPT}) for rows, batch in judged)
+        return _reduced(batches, len(held.samples), held.samples.labels) | held.outputs
 
 
 def _error_detection(outputs: Batch, labels: np.ndarray) -> dict[str, Any]:
@@ -104,17 +89,6 @@ def _verdicts(outputs: Batch, verdict: Verdict) -> dict[str, Any]:
     return {"flagged": float(flagged.mean()), "reasons": reasons}
 
 
-def _accepted(outputs: Batch, labels: np.ndarray, verdict: Verdict) -> dict[str, Any]:
-    figures, ordinary = {}, ~verdict.flagged(outputs["p_value"], verdict.default_rate)
-    for error_rate in ERROR_RATES:
-        bound = verdict.acceptance(error_rate, verdict.default_rate)
-        taken = ordinary & (outputs["doubt"] < bound.doubt_below)
-        errors = int((outputs["prediction"] != labels)[taken].sum())
-        found = {"share": float(taken.mean()), "images": int(taken.sum()), "errors": errors}
-        figures[f"{error_rate:g}"] = found | {"shortfall": bound.shortfall}
-    return figures
-
-
 def _stored(name: str, outputs: Batch, verdict: Verdict) -> Batch:
     columns = scores_in(outputs) | {key: outputs[key] for key in _PER_IMAGE}
     for source, values in zip(verdict.reasons, outputs["evidence"].T, strict=True):
@@ -123,8 +97,9 @@ def _stored(name: str, outputs: Batch, verdict: Verdict) -> Batch:
 
 
 def _test_figures(
-    judge: Judge, inside: Batch, labels: np.ndarray, class_names: list[ClassName]
+    judge: Judge, inside: Batch, test: Samples, class_names: list[ClassName]
 ) -> dict[str, Any]:
+    labels = test.labels
     scorer, prediction, classes = judge.scorer, inside["prediction"], len(class_names)
     verdict, small = scorer.verdict, classes <= MOST_CLASSES_IN_A_MATRIX
     flagged = verdict.flagged(inside["p_value"], verdict.default_rate)
@@ -136,10 +111,10 @@ def _test_figures(
         "class_names": class_names,
         "confusion": metrics.confusion(labels, prediction, classes).tolist() if small else None,
         "classes": dict(zip(map(str, class_names), each, strict=True)),
-        "accepted": _accepted(inside, labels, verdict),
+        "groups": len(set(test.groups)),
         "heads": {
             "accuracy": (head_predictions == labels[:, None]).mean(0).tolist(),
-            "weight": scorer.method.head_weights() if isinstance(scorer, Scorer) else [],
+            "weight": scorer.head.facts()["weight"],
         },
         "verdict": {
             "false_alarm_rate": verdict.default_rate,
@@ -159,19 +134,19 @@ def _test_figures(
 def evaluate(
     judge: Judge,
     inside: Batch,
-    labels: np.ndarray,
+    test: Samples,
     class_names: list[ClassName],
     ood: dict[str, list[OodPart]],
 ) -> tuple[dict[str, Any], Batch]:
     """Return the contents of metrics.json and of scores.npz. `inside` is the judged test set."""
-    verdict = judge.scorer.verdict
-    figures = _test_figures(judge, inside, labels, class_names)
+    verdict, labels, unknown = judge.scorer.verdict, test.labels, None
+    figures = _test_figures(judge, inside, test, class_names)
     figures |= {"ood": {}, "ood_parts": {}, "joined_misclassification": {}}
     stored = {"test/label": labels} | _stored("test", inside, verdict)
     if "nearest" in inside:
         stored["test/nearest"] = inside["nearest"]
     shared = [*_PER_IMAGE, "evidence", "doubt", *(SCORE + name for name in scores_in(inside))]
-    for name, parts in ood.items():
+    for name, parts in (item for item in ood.items() if item[1]):
         batches = [judge(part.load(), f"{name} {part.name}".strip()) for part in parts]
         by_part = {
             part.name: {
@@ -186,8 +161,9 @@ def evaluate(
         figures["verdict"]["sets"][name] = _verdicts(outside, verdict)
         if parts[0].name:
             figures["ood_parts"][name] = by_part
-        if known := [part.labels for part in parts if part.labels is not None]:
+        if known := [part.samples.labels for part in parts if part.samples.labels is not None]:
             both = _join([inside, outside], shared), np.concatenate([labels, *known])
             figures["joined_misclassification"][name] = _error_detection(*both)
         stored |= _stored(name, outside, verdict)
-    return figures, stored
+        unknown = outside if name == UNSEEN else unknown
+    return figures | promises.checked(verdict, inside, test, class_names, unknown), stored

@@ -1,5 +1,6 @@
 """Running a scorer over any number of images, with one compilation."""
 
+import os
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Any
@@ -12,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from tqdm.auto import tqdm
 
 from turing_jax.data.images import Images
+from turing_jax.errors import TuringError
 from turing_jax.models.state import get_arrays, preparables, prepared, with_arrays
 from turing_jax.runtime import heap
 from turing_jax.runtime.devices import (
@@ -26,7 +28,8 @@ from turing_jax.runtime.devices import (
 )
 
 Batch = dict[str, Any]
-Inputs = Images | np.ndarray  # pixels, or embeddings
+
+_FIRST_USER: list[int] = []  # the process in which JAX started its threads
 
 
 def _quick_compilation() -> dict[str, int]:
@@ -36,6 +39,15 @@ def _quick_compilation() -> dict[str, int]:
     # The older emitters compile three times as fast, and later versions have dropped them.
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
     return {"xla_backend_optimization_level": 0, **older}
+
+
+def _refuse_if_forked() -> None:
+    _FIRST_USER[:] = _FIRST_USER or [os.getpid()]
+    if [os.getpid()] != _FIRST_USER:
+        raise TuringError(
+            "this process was forked after a model was used, and JAX would hang in it; start "
+            'workers with multiprocessing.get_context("spawn")'
+        )
 
 
 class Pass:
@@ -55,6 +67,7 @@ class Pass:
         quick: bool = False,
         small_sizes: tuple[int, ...] = (),
     ) -> None:
+        _refuse_if_forked()
         names = tuple(wanted)
 
         def forward(arrays: dict[str, jax.Array], inputs: jax.Array) -> dict[str, Any]:
@@ -79,8 +92,9 @@ class Pass:
         self.merged = prepared(self.scorer)
         self.arrays = replicate(get_arrays(self.merged), self.mesh)
 
-    def batches(self, inputs: Inputs, label: str = "") -> Iterator[tuple[slice, Batch]]:
+    def batches(self, inputs: Images, label: str = "") -> Iterator[tuple[slice, Batch]]:
         """Yield each batch's rows and outputs. A `label` asks for a progress bar."""
+        _refuse_if_forked()
         pending: list[tuple[slice, dict[str, Any]]] = []
         # An accelerator works on the next batch while the host takes the last one.
         ahead = 0 if on_cpu() else 1
@@ -94,14 +108,12 @@ class Pass:
             pending.append((slice(start, int(rows[-1]) + 1), outputs))
             while len(pending) > (0 if start == starts[-1] else ahead):
                 done, outputs = pending.pop(0)
-                yield (
-                    done,
-                    jax.tree.map(itemgetter(slice(done.stop - done.start)), to_host(outputs)),
-                )
+                unpadded = itemgetter(slice(done.stop - done.start))
+                yield done, jax.tree.map(unpadded, to_host(outputs))
             if on_cpu():
                 heap.release_if_crowded()
 
-    def __call__(self, inputs: Inputs, label: str = "") -> Batch:
+    def __call__(self, inputs: Images, label: str = "") -> Batch:
         return gathered(self.batches(inputs, label), len(inputs))
 
 

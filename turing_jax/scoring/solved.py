@@ -1,7 +1,8 @@
-"""Solved exits on a frozen backbone, or on a user's own embeddings."""
+"""The head of solved exits, on a frozen backbone's embeddings or on a user's own."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,83 +11,128 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from turing_jax.posthoc import scores
-from turing_jax.posthoc.detectors import applicable
-from turing_jax.posthoc.detectors.base import Setup
-from turing_jax.posthoc.solved_exits import Embeddings, SolvedExits, directions
-from turing_jax.posthoc.verdict import SCORE, Verdict
+from turing_jax.data.copies import firsts
+from turing_jax.data.images import Images
+from turing_jax.data.samples import Samples
+from turing_jax.data.shifts import HARMLESS, RUINOUS, changed
+from turing_jax.errors import TuringError
+from turing_jax.posthoc import fused, scores
+from turing_jax.posthoc.held import Held
+from turing_jax.posthoc.solved_exits import Embeddings, SolvedExits
+from turing_jax.posthoc.verdict import SCORE
+from turing_jax.runtime.spill import in_pieces
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.embedding import Embedder
-from turing_jax.scoring.panel import Panel
-from turing_jax.scoring.scorer import Scorer
+from turing_jax.scoring.head import DETECTORS_INPUT, Fitting, Head
+from turing_jax.scoring.inference import Batch, gathered
 
-# The first exit parts damage from harmless re-saving best; later ones react to JPEG's blocks.
-_FIRST_GATE, _LATER_GATES = 3.25, 4.5
-
-
-class SolvedScorer(nnx.Module):
-    """Takes uint8 pixels, or their embeddings joined into one row for each image."""
-
-    def __init__(
-        self,
-        description: Description,
-        own_backbone: nnx.Module | None = None,
-        detectors: Iterable[str] | None = None,
-    ) -> None:
-        sizes, posthoc = description.feature_sizes, description.config.posthoc
-        self.embedder: Embedder | None = nnx.data(
-            None if sizes else Embedder(description, own_backbone)
-        )
-        if self.embedder:
-            self.shapes, early = self.embedder.shapes, self.embedder.stage_names[:-1]
-        else:
-            self.shapes = tuple((1, size) for size in sizes)
-            early = ("length", *(f"exit{number}" for number in range(1, len(sizes))))
-        self.exits = SolvedExits(
-            len(self.shapes), len(description.class_names), watch_length=not self.embedder
-        )
-        first = 0 if self.embedder else 1
-        gates = tuple(_FIRST_GATE if at == first else _LATER_GATES for at in range(len(early)))
-        self.verdict = Verdict((*early, "heads"), gates)
-        if detectors is None:
-            detectors = applicable(posthoc.detectors, ["features", "logits"])
-        self.detectors = Panel(Setup(len(description.class_names), posthoc.neighbours), detectors)
-
-    @property
-    def score_names(self) -> tuple[str, ...]:
-        exits = (f"exit{index + 1}" for index in range(len(self.shapes)))
-        return ("fused", "msp", "entropy", "energy", *exits, *self.detectors.names)
-
-    def split(self, joined: Any) -> Embeddings:
-        ends = np.cumsum([0, *map(math.prod, self.shapes)]).tolist()
-        spans = zip(ends, ends[1:], self.shapes, strict=False)
-        return [joined[:, a:b].reshape(joined.shape[0], *shape) for a, b, shape in spans]
-
-    def features(self, embeddings: Embeddings) -> Any:
-        """What the detectors read: the last exit, its parts on one scale."""
-        last = embeddings[-1]
-        return (directions(last) if self.embedder else last).reshape(last.shape[0], -1)
-
-    def __call__(self, x: Array) -> dict[str, Any]:
-        embeddings = self.split(
-            self.embedder(x)["embedding"] if self.embedder and x.ndim > 2 else x
-        )
-        with jax.default_matmul_precision("highest"):
-            findings, remoteness = self.exits(embeddings)
-            given = {"features": self.features(embeddings), "logits": findings.belief}
-            return (
-                self.detectors(given)
-                | self.verdict(findings)
-                | own_scores(findings.belief, remoteness)
-            )
+_FEWEST_SAMPLES = 5
+_PROBES, _MOST_FOR_GATES = 12, 1000
 
 
 @jax.jit
-def own_scores(logits: Any, remoteness: Any) -> dict[str, Array]:
+def _own_scores(logits: Any, remoteness: Any) -> dict[str, Array]:
     found = {f"exit{index + 1}": remoteness[:, index] for index in range(remoteness.shape[1])}
     for score in (scores.msp, scores.entropy, scores.energy):
         found[score.__name__] = score(jnp.asarray(logits))
     return {SCORE + name: values for name, values in found.items()}
 
 
-AnyScorer = Scorer | SolvedScorer
+class Solved(Head):
+    """It takes each image's embeddings joined into one row."""
+
+    offers = ("features", "logits")
+
+    def __init__(
+        self,
+        description: Description,
+        shapes: tuple[tuple[int, ...], ...],
+        names: tuple[str, ...],
+        normed: bool,
+    ) -> None:
+        """Each exit has a shape, (parts, dims), and a name. Unless `normed`, length is evidence."""
+        constants, self.shapes, self.normed = description.constants, shapes, normed
+        self.exits = SolvedExits(len(shapes), len(description.class_names), not normed, constants)
+        first, later = constants.exit_gates
+        gates = (first, *[later] * len(names))[: len(names) - 1]
+        self.sources = (*["length"] * (not normed), *names[:-1], "heads")
+        self.gates = gates if normed else (later, *gates)
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        return ("msp", "entropy", "energy", *(f"exit{n + 1}" for n in range(len(self.shapes))))
+
+    def split(self, joined: Any) -> Embeddings:
+        ends = np.cumsum([0, *map(math.prod, self.shapes)]).tolist()
+        spans = zip(ends, ends[1:], self.shapes, strict=False)
+        return [joined[:, a:b].reshape(joined.shape[0], *shape) for a, b, shape in spans]
+
+    def _features(self, joined: Any) -> Any:
+        """What the detectors read: the last exit, its parts on one scale."""
+        last = self.split(joined)[-1]
+        return (self.exits.directions(last) if self.normed else last).reshape(last.shape[0], -1)
+
+    def __call__(self, x: Array) -> dict[str, Any]:
+        with jax.default_matmul_precision("highest"):
+            findings, remoteness = self.exits(self.split(x))
+        given = {"features": self._features(x), "logits": findings.belief}
+        return {
+            **findings._asdict(),
+            **_own_scores(findings.belief, remoteness),
+            **{DETECTORS_INPUT + name: value for name, value in given.items()},
+            "features": given["features"],
+        }
+
+    def _solve(self, x: np.ndarray, samples: Samples, fitting: Fitting) -> Held:
+        groups = np.unique(samples.groups, return_inverse=True)[1]
+        findings, remoteness = self.exits.fit(
+            self.split(x), samples.labels, groups, **fitting.config.solved
+        )
+        pieces = (
+            (rows, _own_scores(logits, remoteness[rows]))
+            for rows, logits in in_pieces(findings.belief)
+        )
+        return Held(findings, samples, gathered(pieces, len(samples)))
+
+    def _gates(self, x: np.ndarray, samples: Samples, fitting: Fitting) -> np.ndarray | None:
+        """Change a few pictures, and see what exits that were solved without them make of that."""
+        # By their hashes, so that nearly the same ones are chosen after pictures are added.
+        order = np.argsort(samples.hashes)
+        probes = order[np.sort(firsts(samples.groups[order]))]
+        if samples.picture(0) is None or len(probes) < 2 * _PROBES or len(self.sources) < 2:
+            return None
+        probes = probes[:_PROBES]
+        rest = order[~np.isin(samples.groups[order], samples.groups[probes])][:_MOST_FOR_GATES]
+        twin = nnx.clone(self)
+        held = twin._solve(x[rest], samples.select(rest), fitting)
+        scales, ordinary = fused.fit_scales(held.findings.raw_evidence, held.samples.groups)
+        changes = HARMLESS + RUINOUS
+        pixels = np.concatenate([changed(samples.images[probes], *change) for change in changes])
+        copies = replace(samples.select(np.tile(probes, len(changes))), images=Images(pixels))
+        encoded = fitting.encode(copies, "changed copies")
+        found = twin.hold(copies, encoded, len(copies), self.mesh()).findings.raw_evidence
+        early = np.split(fused.standardise(scales, found)[:, :-1], len(changes))
+        return fused.fit_gates(ordinary[:, :-1], early[: len(HARMLESS)], early[len(HARMLESS) :])
+
+    def fit(self, fitting: Fitting) -> tuple[Held, Samples]:
+        """Every sample both trains and, left out with its group, calibrates."""
+        dataset, config = fitting.dataset, fitting.config
+        samples = dataset.train + dataset.holdout
+        distinct, groups = len(firsts(samples.copies)), len(firsts(samples.groups))
+        if distinct < _FEWEST_SAMPLES or groups < 2:
+            raise TuringError(
+                f"a false-alarm rate needs {_FEWEST_SAMPLES} or more distinct training images, in "
+                f"two or more groups, and there are {distinct} in {groups}"
+            )
+        x = fitting.encode(samples, "training")[:]
+        far = self.exits.outliers(self.split(x), samples.labels, samples.groups)
+        lost = len(set(samples.groups[far]))
+        if lost:
+            x, samples = x[~far], dataset.ledger.without(samples, far, "training", "outlier")
+        gates, held = self._gates(x, samples, fitting), self._solve(x, samples, fitting)
+
+        def batches() -> Iterator[tuple[slice, Batch]]:
+            for rows, logits in in_pieces(held.findings.belief):
+                yield rows, {"features": self._features(x[rows]), "logits": logits}
+
+        fitting.detectors.fit(batches(), samples.labels, config.posthoc.bank_size)
+        return replace(held, gates=gates, outliers=lost), samples

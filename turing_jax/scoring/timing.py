@@ -12,8 +12,7 @@ from turing_jax.posthoc.verdict import SCORE
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.inference import Pass
-from turing_jax.scoring.scorer import Scorer
-from turing_jax.scoring.solved import AnyScorer
+from turing_jax.scoring.scorer import Scorer, build_scorer
 
 
 def alternate(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, np.ndarray]:
@@ -31,7 +30,7 @@ def alternate(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
 
 
 def one_batch(
-    scorer: AnyScorer, shape: tuple[int, ...], wanted: tuple[str, ...]
+    scorer: Scorer, shape: tuple[int, ...], wanted: tuple[str, ...]
 ) -> Callable[[], object]:
     """Return a compiled call that predicts one batch of this shape, as the predictor does."""
     images = Images(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
@@ -43,14 +42,13 @@ def one_batch(
 def plain_network(description: Description) -> Scorer:
     """The same backbone under one linear head. Its weights do not affect its speed."""
     config = override(description.config, {"method": "dnn"})
-    plain = dataclasses.replace(description, config=config)
-    return Scorer(plain.build_method(), plain)
+    return build_scorer(dataclasses.replace(description, config=config))
 
 
-def relative_run_time(scorer: AnyScorer, description: Description, rounds: int = 9) -> float:
+def relative_run_time(scorer: Scorer, description: Description, rounds: int = 9) -> float:
     """The time for a batch with the method's own score, over the plain network's (Table 4)."""
     config = description.config
-    shape = (config.eval.batch_size, *description.image_shape)
+    shape = (config.eval.batch_size, *description.reader.shape)
     own = config.method if config.method in scorer.score_names else "fused"
     own = "msp" if config.method == "dnn" else own
     rivals = {

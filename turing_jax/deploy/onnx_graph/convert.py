@@ -1,4 +1,7 @@
-"""From a function of one batched array to an ONNX model."""
+"""From a function of one batched array to an ONNX model.
+
+It is our own, since jax2onnx does not run on every JAX version that we support.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

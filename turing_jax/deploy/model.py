@@ -1,32 +1,28 @@
 """A saved model as users meet it: images in, verdicts out."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
 from flax import nnx
 
-from turing_jax.data.arrays import read_numpy
-from turing_jax.data.cache import try_decoding
-from turing_jax.data.features import as_features
-from turing_jax.data.images import ClassName, Images
-from turing_jax.data.inputs import Input, as_inputs, is_path
+from turing_jax.data.images import ClassName
+from turing_jax.data.inputs import is_path
+from turing_jax.data.samples import Samples
 from turing_jax.deploy.decisions import DECISIONS, Thresholds, thresholds
 from turing_jax.deploy.onnx_export import export_onnx
-from turing_jax.deploy.saved_model import SavedModel, load_model, save_model
+from turing_jax.deploy.outputs import check_output
+from turing_jax.deploy.saved_model import Contents, load_contents, save_model
 from turing_jax.errors import TuringError
 from turing_jax.posthoc.verdict import SCORE
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.storage import local_path
-from turing_jax.scoring.embedding import embedding_batch
-from turing_jax.scoring.inference import Batch, Inputs, Pass
+from turing_jax.scoring.inference import Batch, Pass
 from turing_jax.scoring.panel import NEAREST
 from turing_jax.scoring.scorer import scores_in
-from turing_jax.scoring.solved import AnyScorer, SolvedScorer
 
 DEFAULT_BATCH_SIZE = 32
 VERDICT_OUTPUTS = (
@@ -43,7 +39,7 @@ class Prediction:
 
     path: np.ndarray
     prediction: np.ndarray  # the class's name, or its number where classes have no names
-    confidence: np.ndarray  # the probability that the prediction is right
+    confidence: np.ndarray  # the probability that the prediction is right; NaN with one class
     uncertainty: np.ndarray  # the fused score; higher is more unfamiliar
     p_value: np.ndarray
     flagged: np.ndarray
@@ -65,24 +61,22 @@ def _joined(chunks: list[Prediction]) -> Prediction:
     return Prediction(*(None if c[0] is None else np.concatenate(c) for c in columns))  # type: ignore[arg-type]
 
 
-class Predictor:
-    def __init__(
-        self, model: SavedModel, batch_size: int = DEFAULT_BATCH_SIZE, quick_start: bool = False
-    ) -> None:
-        if batch_size < 1:
-            raise TuringError(f"the batch size must be at least 1, not {batch_size}")
-        self.model, self.batch_size, self.quick_start = model, batch_size, quick_start
-        self.class_names: list[ClassName] = model.description.class_names
-        self.image_shape = model.description.image_shape
-        self.deep = model.description.levels is not None
+@dataclass(eq=False)
+class Model(Contents):
+    batch_size: int = DEFAULT_BATCH_SIZE
+    quick_start: bool = False
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1:
+            raise TuringError(f"the batch size must be at least 1, not {self.batch_size}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Compiled programs belong to this process's devices, and are made anew."""
-        return type(self), (self.model, self.batch_size, self.quick_start)
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     @property
-    def scorer(self) -> AnyScorer:
-        return self.model.scorer
+    def class_names(self) -> list[ClassName]:
+        return self.description.class_names
 
     @property
     def false_alarm_rate(self) -> float:
@@ -90,10 +84,8 @@ class Predictor:
         return self.scorer.verdict.default_rate
 
     def _pass(self, wanted: Iterable[str]) -> Pass:
-        embeds = isinstance(self.scorer, SolvedScorer) and self.scorer.embedder is not None
-        size = embedding_batch(self.batch_size) if embeds else self.batch_size
-        # Unoptimised code would cost a large backbone more than compiling it well does.
-        quick = self.quick_start and not embeds
+        size = self.scorer.encoder.batch_size(self.batch_size)
+        quick = self.quick_start and not self.scorer.encoder.heavy
         return Pass(self.scorer, wanted, size, local_mesh(size), quick, _SMALL_BATCHES)
 
     @cached_property
@@ -109,7 +101,8 @@ class Predictor:
         return self._pass(SCORE + name for name in self.scorer.score_names)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        save_model(self.model, local_path(folder))
+        """Another model that is there is kept, as FOLDER.previous."""
+        save_model(self, local_path(folder))
 
     def export(
         self,
@@ -121,14 +114,18 @@ class Predictor:
         any_size: bool = False,
     ) -> None:
         """Write one ONNX file that holds these rates. With `any_size` it resizes by itself."""
-        limits = thresholds(self.scorer.verdict, false_alarm_rate, error_rate, coverage)
-        export_onnx(self.model, local_path(path), limits, any_size)
+        check_output(local_path(path), self.home)
+        limits = thresholds(
+            self.scorer.verdict, len(self.class_names), false_alarm_rate, error_rate, coverage
+        )
+        export_onnx(self, local_path(path), limits, any_size)
 
     def evaluate(
         self,
         images: Any,
         labels: Any = None,
         *,
+        groups: Any = None,
         ood: Any = None,
         output: str | os.PathLike[str] | None = None,
     ) -> dict[str, Any]:
@@ -138,52 +135,28 @@ class Predictor:
         """
         from turing_jax.deploy.assessment import evaluate
 
-        return evaluate(self.model, images, labels, ood, local_path(output) if output else None)
+        return evaluate(self, images, labels, groups, ood, local_path(output) if output else None)
 
-    def calibrate(self, images: Any, labels: Any = None) -> "Predictor":
+    def calibrate(self, images: Any, labels: Any = None, *, groups: Any = None) -> "Model":
         """Return a new model, whose verdict is reset on a site's ordinary images.
 
         With labels, or class folders, so are its probabilities and guarantees.
         """
         from turing_jax.deploy.recalibration import calibrate
 
-        return Predictor(calibrate(self.model, images, labels), self.batch_size, self.quick_start)
+        return calibrate(self, images, labels, groups)
 
-    def _chunks(self, images: Any) -> Iterator[tuple[Inputs, list[str], list[str]]]:
-        """Yield the network's inputs, their paths and their errors; at least once."""
-        if sizes := self.model.description.feature_sizes:
-            files = [images] if is_path(images) else images
-            if isinstance(files, list) and files and all(map(is_path, files)):
-                for path in files:
-                    rows = as_features(read_numpy(local_path(path)), sizes)[0]
-                    yield rows, [f"{path}[{row}]" for row in range(len(rows))], [""] * len(rows)
-            else:
-                rows = as_features(images, sizes)[0]
-                yield rows, [""] * len(rows), [""] * len(rows)
-            return
-        remaining = as_inputs(images, self.image_shape, self.deep)
+    def _chunks(self, images: Any) -> Iterator[Samples]:
         size = self.batch_size * max(1, _FILES_PER_CHUNK // self.batch_size)
-        yield self._decode(list(islice(remaining, size)))
-        while chunk := list(islice(remaining, size)):
-            yield self._decode(chunk)
-
-    def _decode(self, chunk: list[Input]) -> tuple[Inputs, list[str], list[str]]:
-        items = [each.item for each in chunk if not each.error]
-        results = iter(try_decoding(items, self.model.description.preprocessing))
-        pixels, errors = np.zeros((len(chunk), *self.image_shape), np.uint8), []
-        for row, each in enumerate(chunk):
-            result = each.error or next(results)
-            errors.append("" if isinstance(result, np.ndarray) else str(result))
-            pixels[row] = 0 if errors[-1] else result
-        return Images(pixels), [each.path for each in chunk], errors
+        return self.description.reader.stream(images, size)
 
     def scores(self, images: Any) -> dict[str, np.ndarray]:
         """Return every score that this model supports, by name. Higher is more uncertain."""
         found = []
-        for inputs, _, errors in self._chunks(images):
-            if any(errors):
-                raise TuringError(next(filter(None, errors)))
-            found.append(scores_in(self._scores(inputs)))
+        for samples in self._chunks(images):
+            if any(samples.errors):
+                raise TuringError(next(filter(None, samples.errors)))
+            found.append(scores_in(self._scores(samples.images)))
         return {name: np.concatenate([each[name] for each in found]) for name in found[0]}
 
     def predict(
@@ -218,21 +191,20 @@ class Predictor:
         explain: bool = False,
     ) -> Iterator[Prediction]:
         """Like `predict`, but a few hundred at a time. A bad rate is refused at once."""
-        limits = thresholds(self.scorer.verdict, false_alarm_rate, error_rate, coverage)
-        run = self._explained if explain and self.model.remembered else self._verdicts
-        return (
-            self._judge(run(x), paths, errors, limits) for x, paths, errors in self._chunks(inputs)
+        limits = thresholds(
+            self.scorer.verdict, len(self.class_names), false_alarm_rate, error_rate, coverage
         )
+        run = self._explained if explain and self.nearest else self._verdicts
+        return (self._judge(run(each.images), each, limits) for each in self._chunks(inputs))
 
-    def _judge(
-        self, found: Batch, paths: Sequence[str], errors: Sequence[str], limits: Thresholds
-    ) -> Prediction:
+    def _judge(self, found: Batch, samples: Samples, limits: Thresholds) -> Prediction:
         reasons = self.scorer.verdict.reasons
         if not found:
             found = {name: np.empty(0, int) for name in VERDICT_OUTPUTS}
             found["probabilities"] = np.empty((0, len(self.class_names)))
             found["evidence"] = np.empty((0, len(reasons)))
-        error = np.array(errors, str)
+        overflowed = ~np.isfinite(found[SCORE + "fused"]) & (samples.errors == "")
+        error = np.where(overflowed, "its values are too large to be scored", samples.errors)
         failed, decided = error != "", limits(found)
         names = np.array(self.class_names)[found["prediction"]]
         names[failed] = "" if names.dtype.kind == "U" else -1
@@ -246,11 +218,9 @@ class Predictor:
         if "candidates" in decided:
             optional["candidates"] = known(decided["candidates"], False)
         if "nearest" in found:
-            optional["nearest"] = known(
-                np.array(self.model.remembered)[found["nearest"][:, :NEAREST]], ""
-            )
+            optional["nearest"] = known(np.array(self.nearest)[found["nearest"][:, :NEAREST]], "")
         return Prediction(
-            path=np.array(paths, str),
+            path=samples.names,
             prediction=names,
             confidence=known(found["confidence"]),
             uncertainty=known(found[SCORE + "fused"]),
@@ -271,9 +241,13 @@ def load(
     batch_size: int = DEFAULT_BATCH_SIZE,
     backbone: nnx.Module | None = None,
     quick_start: bool = False,
-) -> Predictor:
+) -> Model:
     """Open a run's folder or a `model/` folder. A model on your own backbone needs it again.
 
     `quick_start` answers the first image sooner on a CPU, and later ones more slowly.
     """
-    return Predictor(load_model(local_path(path), backbone), batch_size, quick_start)
+    return Model(
+        **vars(load_contents(local_path(path), backbone)),
+        batch_size=batch_size,
+        quick_start=quick_start,
+    )

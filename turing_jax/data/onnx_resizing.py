@@ -1,14 +1,26 @@
 """The resize rule as ONNX nodes. It differs from Pillow's only in rounding."""
 
+from typing import Any
+
 import numpy as np
 
-from turing_jax.data.pictures import Preprocessing
-from turing_jax.deploy.onnx_graph.graph import Graph
+from turing_jax.data.pictures import MARGIN_GREY, MOST_STRETCH, Preprocessing
 
 _LUMA = (19595 / 65536, 38470 / 65536, 7471 / 65536)  # Pillow's own weights
 
 
-def fit_pixels(graph: Graph, pixels: str, preprocessing: Preprocessing) -> str:
+def _box_size(graph: Any, own: str, full: tuple[int, ...]) -> str:
+    """The height and width of `Preprocessing.box`."""
+    frame, own = graph.constant(full, np.float64), graph.cast(own, np.float64)
+    factors = graph.op("Div", frame, own)
+    least = graph.op("ReduceMin", factors)
+    nearly = graph.op("Mul", least, graph.constant(MOST_STRETCH, np.float64))
+    kept = graph.op("Round", graph.op("Mul", own, least))
+    size = graph.op("Where", graph.op("LessOrEqual", factors, nearly), frame, kept)
+    return graph.op("Max", graph.cast(size, np.int64), graph.integers([1]))
+
+
+def fit_pixels(graph: Any, pixels: str, preprocessing: Preprocessing) -> str:
     """From grey, RGB or RGBA pictures of any one size, (N, H, W, C), to the model's uint8 input."""
 
     def number(value: float) -> str:
@@ -38,10 +50,11 @@ def fit_pixels(graph: Graph, pixels: str, preprocessing: Preprocessing) -> str:
     if channels == 1:
         weighted = graph.op("Mul", x, graph.constant(np.reshape(_LUMA, (1, 3, 1, 1)), np.float32))
         x = rounded(graph.op("ReduceSum", weighted, graph.integers([1])))
-    for rest in (
-        [graph.op("Shape", x, start=2, end=3), graph.integers([width])],
-        [graph.integers([height, width])],
-    ):
+    size = full = graph.integers([height, width])
+    if preprocessing.rules.proportions:
+        size = _box_size(graph, graph.op("Shape", x, start=2), preprocessing.shape[:2])
+    across = graph.op("Gather", size, graph.integers([1]))
+    for rest in ([graph.op("Shape", x, start=2, end=3), across], [size]):
         resized = graph.op(
             "Resize",
             *(x, "", "", graph.op("Concat", graph.op("Shape", x, end=2), *rest, axis=0)),
@@ -51,4 +64,10 @@ def fit_pixels(graph: Graph, pixels: str, preprocessing: Preprocessing) -> str:
             exclude_outside=1,
         )
         x = rounded(resized)
+    spare = graph.op("Sub", full, size)
+    before = graph.op("Div", spare, graph.integers([2]))
+    none, after = graph.integers([0, 0]), graph.op("Sub", spare, before)
+    x = graph.op(
+        "Pad", x, graph.op("Concat", none, before, none, after, axis=0), number(MARGIN_GREY)
+    )
     return graph.cast(graph.op("Transpose", x, perm=[0, 2, 3, 1]), np.uint8)

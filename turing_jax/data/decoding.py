@@ -1,0 +1,62 @@
+"""Many pictures, decoded in parallel."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from turing_jax.data.pictures import Item, Preprocessing, is_too_large, name_of
+from turing_jax.errors import TuringError
+from turing_jax.runtime.process import usable_cores
+
+_AT_ONCE = 256
+
+
+def try_decoding(items: Sequence[Item], preprocessing: Preprocessing) -> list[Any]:
+    """Return each item's pixels and own size, or its error."""
+
+    def attempt(item: Item) -> Any:
+        try:
+            return preprocessing.decode(item)
+        except TuringError as error:
+            return TuringError(str(error))  # without the frames, which hold the picture
+        except MemoryError:
+            return TuringError(f"cannot read {item}: there is not enough memory to resize it")
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        results = list(pool.map(attempt, items))
+    # Tried again alone, since it may have been a neighbour that took all the memory.
+    pairs = zip(items, results, strict=True)
+    return [attempt(item) if isinstance(result, TuringError) else result for item, result in pairs]
+
+
+def decode_all(items: Sequence[Item], preprocessing: Preprocessing) -> Iterator[Any]:
+    """Yield what each decodes to; or, once all were tried, name the first that failed."""
+    for item in filter(is_too_large, filter(name_of, items)):
+        preprocessing(item)  # refuses it, before time is spent on the others
+    faults, remaining = [], iter(tqdm(items, "decoding", delay=2))
+    while chunk := list(islice(remaining, _AT_ONCE)):
+        results = try_decoding(chunk, preprocessing)
+        faults += [result for result in results if isinstance(result, TuringError)]
+        if not faults:
+            yield from results
+    if faults:
+        others = f"; {len(faults) - 1} more files cannot be read either" if faults[1:] else ""
+        raise TuringError(f"{faults[0]}{others}")
+
+
+def decoded(items: Sequence[Item], preprocessing: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
+    """Return their pixels, in a file that goes when they do, and their own sizes."""
+    sizes = []
+    with tempfile.TemporaryFile() as file:
+        for pixels, size in decode_all(items, preprocessing):
+            file.write(pixels.tobytes())
+            sizes.append(size)
+        file.flush()
+        return np.memmap(file, np.uint8, "r", shape=(len(items), *preprocessing.shape)), np.array(
+            sizes
+        )

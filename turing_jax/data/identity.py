@@ -1,0 +1,114 @@
+"""Which samples are copies of each other, and which belong together."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from turing_jax.data import scans
+from turing_jax.data.copies import Grouping, firsts, grouped_by, merged, near_copies
+from turing_jax.data.folders import composed, role_of
+from turing_jax.data.ledger import Ledger
+from turing_jax.data.readers import Reader
+from turing_jax.data.samples import Samples
+from turing_jax.runtime.process import note
+
+Grouper = Callable[[Samples], list[Any]]  # each sample's group, or ""
+
+_FEWEST_SUBFOLDERS, _FEWEST_PATIENTS = 19, 5
+_SAVING_ERROR = 8  # in grey levels, over a few pixels
+
+
+def matched(names: np.ndarray, pattern: str) -> np.ndarray:
+    """What `data.groups` finds in each name; "" where it finds nothing."""
+    matches = (re.search(pattern, name) for name in names.tolist())
+    return np.array([match and match[min(1, match.re.groups)] or "" for match in matches], str)
+
+
+def _subfolders(samples: Samples, classes: list[str]) -> list[str]:
+    """The first folder below each file's class; without one, below what all the files share."""
+    folders = (PurePath(composed(name)).parts[:-1] for name in samples.names.tolist())
+    paths = [[part for part in parts if not role_of(part)[0]] for parts in folders]
+    shared, found = set(paths[0]).intersection(*paths), []
+    for parts, label in zip(paths, samples.labels, strict=True):
+        name = classes[label] if label >= 0 else None
+        below = parts[parts.index(name) + 1 :] if name in parts else parts
+        found.append(next((part for part in below if part not in shared), ""))
+    return found
+
+
+def _patients(samples: Samples, _: list[str]) -> list[str]:
+    return [scans.patient_of(os.path.join(samples.root or "", name)) for name in samples.names]
+
+
+def choose_grouper(samples: Samples, classes: list[str]) -> Grouper:
+    """The groups that the user named; or else patients or subfolders, if there are enough."""
+    # Fewer than two for each class would be the classes' own folders under other names.
+    fewest = max(_FEWEST_SUBFOLDERS, 2 * len(set(samples.labels)))
+    guesses = {"patients": (_patients, _FEWEST_PATIENTS), "subfolders": (_subfolders, fewest)}
+    for what, (guess, enough) in guesses.items():
+        if any(samples.groups != ""):
+            break
+        if (count := len(set(guess(samples, classes)) - {""})) >= enough:
+            note(f"  {count} {what} are taken as groups; data.groups='.*' would part them")
+            return lambda each: guess(each, classes)
+        if count > 1:
+            note(f"  {count} {what} are too few to be taken as groups; data.groups can name them")
+    return lambda each: each.groups.tolist()
+
+
+def _group_keys(samples: Samples, grouper: Grouper) -> list[list[Any]]:
+    """Two ways in which samples belong together. Roboflow calls augmented copies NAME.rf.HASH."""
+    exported = matched(samples.names, r"([^/\\]+)\.rf\.\w+\.\w+$").tolist()
+    pairs = zip(exported, samples.labels.tolist(), strict=True)
+    return [grouper(samples), [name and (name, label) for name, label in pairs]]
+
+
+def shares_a_group(samples: Samples, others: Samples, grouper: Grouper) -> np.ndarray:
+    shared = np.zeros(len(samples), bool)
+    keys = _group_keys(samples, grouper), _group_keys(others, grouper)
+    for own, theirs in zip(*keys, strict=True):
+        known = set(theirs) - {""}
+        shared |= [key in known for key in own]
+    return shared
+
+
+def identified(samples: Samples, reader: Reader, grouper: Grouper) -> tuple[Samples, Grouping]:
+    """Fill in `copies` and `groups`. Also return which are alike, whatever their labels."""
+    groups = merged(*map(grouped_by, _group_keys(samples, grouper)))
+    exact = grouped_by(samples.hashes.tolist())
+    rows, sketches, alike = firsts(exact), reader.sketches(samples), exact
+    for view in sketches[rows].swapaxes(0, 1):
+        near, labels = np.arange(len(samples)), samples.labels[rows]
+        near[rows] = rows[near_copies(view, labels, reader.farthest(view, labels))]
+        alike = merged(alike, near)
+    copies = grouped_by(zip(alike.tolist(), samples.labels.tolist(), strict=True))
+    return samples.but(sketches=sketches, copies=copies, groups=merged(copies, groups)), alike
+
+
+def list_copies(samples: Samples, ledger: Ledger, where: str) -> None:
+    first = grouped_by(samples.copies.tolist())
+    later = first != np.arange(len(samples))
+    ledger.add(samples.names[later], where, "copy", samples.names[first[later]])
+
+
+def contradicted(samples: Samples, alike: Grouping) -> np.ndarray:
+    """True for a sample that is there under two labels. A mirror image is another picture."""
+    from scipy.ndimage import uniform_filter
+
+    def same(a: int, b: int) -> bool:
+        if samples.picture(a) is None:
+            return samples.hashes[a] == samples.hashes[b]
+        difference = np.subtract(*samples.images[[a, b]], dtype=np.float32).mean(-1)
+        window = max(1, min(difference.shape) // 24)
+        return abs(uniform_filter(difference, window)).max() <= _SAVING_ERROR
+
+    found, labels = np.zeros(len(samples), bool), samples.labels
+    for cluster in np.unique(alike[labels != labels[alike]]):
+        rows = np.flatnonzero(alike == cluster)
+        for row in rows.tolist():
+            found[row] = any(same(row, other) for other in rows[labels[rows] != labels[row]])
+    return np.isin(samples.copies, samples.copies[found])

@@ -1,0 +1,132 @@
+"""A run's source as labelled samples, with the reader and the classes that it calls for."""
+
+import re
+import warnings
+from functools import partial
+
+import numpy as np
+
+from turing_jax.config import Config, fixed_size, items, needs_of
+from turing_jax.data import identity
+from turing_jax.data.folders import composed
+from turing_jax.data.images import ClassName, Images
+from turing_jax.data.listing import Listing, Survey
+from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.readers import Pictures, Reader
+from turing_jax.data.rules import RULES
+from turing_jax.data.samples import Samples, Source
+from turing_jax.data.sources import is_listed, open_listing, open_source
+from turing_jax.data.vectors import Vectors, holds_features
+from turing_jax.errors import TuringError
+from turing_jax.models.backbones import backbone_of
+from turing_jax.runtime.process import note
+
+_MOST_CLASSES = 10_000
+ONLY_CLASS = "good"
+
+
+def natural_order(name: ClassName) -> list[ClassName]:
+    pieces = re.split("([0-9]+)", name) if isinstance(name, str) else [name]
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+class _Classes:
+    """Turns each split's own labels into indices of the training classes."""
+
+    def __init__(
+        self, train_labels: np.ndarray, names: list[ClassName] | None, config: Config
+    ) -> None:
+        values = sorted(np.unique(train_labels).tolist(), key=natural_order)
+        known: dict[ClassName, ClassName] = (
+            dict(enumerate(names)) if names else {v: v for v in values}
+        )
+        wanted = set(map(composed, items(config.data.classes)))
+        if odd := wanted - {composed(str(name)) for name in known.values()}:
+            raise TuringError(f"data.classes: {config.data.name} has no class {min(odd)!r}")
+        kept = [v for v, name in known.items() if not wanted or composed(str(name)) in wanted]
+        _check_class_count(len(kept), config)
+        self.names = [known[value] for value in kept]
+        self.index = dict.fromkeys(known, -1) | {value: i for i, value in enumerate(kept)}
+
+    def indices(self, samples: Samples, role: str) -> np.ndarray:
+        labels = samples.labels.tolist()
+        # Beside one class of good examples, any other class is a kind of defect.
+        if (odd := set(labels) - self.index.keys()) and len(self.index) > 1:
+            raise TuringError(f"the {role} images have a class {min(odd)!r} that training lacks")
+        return np.array([self.index.get(label, -1) for label in labels], np.int64)
+
+
+def _check_class_count(count: int, config: Config) -> None:
+    fewest = needs_of(config).classes
+    if not fewest <= count <= _MOST_CLASSES:
+        raise TuringError(
+            f"training needs {fewest} to {_MOST_CLASSES:,} classes, and {config.data.name} gives "
+            f"{count}" + "; --config=photos takes a single class" * (count == 1)
+        )
+
+
+def _reader(config: Config, survey: Survey, version: int, listed: bool) -> Pictures:
+    rules, patch = RULES[version], backbone_of(config).patch
+    height, width, _ = shape = survey.model_shape(config, rules, patch, listed)
+    for name in ("data.crop", "data.cutout"):
+        if config[name] >= min(height, width):
+            raise TuringError(f"{name}={config[name]} is too large for {height}x{width} images")
+    if height % patch or width % patch:
+        raise TuringError(
+            f"{height}x{width} images do not divide into patches of {patch}; "
+            f"set data.image_size to a multiple of {patch}"
+        )
+    levels = survey.levels if rules.sized_decoding else None
+    return Pictures(shape, config.data.resize, levels, version)
+
+
+def _open(config: Config, source: Source | Listing | None, version: int) -> Source:
+    """Whatever can be refused from a few pictures is, before the others are decoded."""
+    data = config.data
+    if source is None and is_listed(data.name):
+        source = open_listing(data.name, data.layout, version=version)
+        note(source.describe())
+    if source is None and holds_features(data.name):
+        return Vectors.source(data.name)
+    if not isinstance(source, Listing):
+        size = fixed_size(config) or (data.image_size,) * 2
+        resizing = Preprocessing((*size, 3), version=version) if size[0] else None
+        return source or open_source(data.name, resizing)
+    if not (entries := source.splits.get("train")):
+        raise TuringError(f"{data.name} has no training images, only a val or test split")
+    _check_class_count(len({entry.label for entry in entries}), config)
+    reader = _reader(config, Survey.of([entry.item for entry in entries]), version, listed=True)
+    return Source(partial(source.read, rule=reader, cached=True), reader=reader)
+
+
+def read_parts(
+    config: Config, given: Source | Listing | None, version: int
+) -> tuple[dict[str, Samples], list[ClassName], Reader]:
+    """Each split, with its labels as indices. A validation split without them is `ordinary`."""
+    source = _open(config, given, version)
+    data, reader = config.data, source.reader
+    parts = {role: found for role in ("train", "val", "test") if (found := source.read(role))}
+    if "train" in parts and parts["train"].labels is None and needs_of(config).classes == 1:
+        parts["train"] = parts["train"].but(labels=np.full(len(parts["train"]), ONLY_CLASS))
+    if "train" not in parts or parts["train"].labels is None:
+        raise TuringError(f"{data.name} has no training images with labels")
+    if reader is None:
+        *size, channels = parts["train"].images.image_shape
+        reader = _reader(config, Survey(np.array([size]), channels), version, listed=False)
+        parts = {role: p.but(images=Images(p.images.pixels, reader)) for role, p in parts.items()}
+    classes, found_parts = _Classes(parts["train"].labels, source.class_names(), config), {}
+    for role, part in parts.items():
+        if data.groups:
+            if part.names is None:
+                raise TuringError("data.groups reads file names, and these images have none")
+            part = part.but(groups=identity.matched(part.names, data.groups))
+            if len(odd := part.names[part.groups == ""]):
+                raise TuringError(f"data.groups does not match {odd[0]}")
+        prefix = "" if role == "train" else f"{role} "
+        if part.labels is not None:
+            found_parts[role] = part.but(labels=classes.indices(part, role)).completed(prefix)
+        elif role == "test":
+            warnings.warn("the test split has no labels, and is not used", stacklevel=2)
+        elif RULES[version].loose_layouts:
+            found_parts["ordinary"] = part.completed(prefix)
+    return found_parts, classes.names, reader

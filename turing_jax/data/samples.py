@@ -1,0 +1,96 @@
+"""A set of pictures or embeddings, with all that is known of each."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from turing_jax.data.copies import firsts
+from turing_jax.data.images import ClassName, Images
+
+_COLUMNS = ("labels", "names", "groups", "copies", "sizes", "errors", "sketches")
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Each column has an entry for each sample, or is None if nothing is known of it."""
+
+    images: Images
+    labels: Any = None  # as given; once classes are known, their indices, and -1 for none
+    names: Any = None
+    groups: Any = None  # names of what no split may part; once identified, equal numbers
+    copies: Any = None  # equal for copies of one sample
+    sizes: Any = None  # each picture's own height and width
+    errors: Any = None  # why it could not be read, or ""
+    sketches: Any = None  # by which near-copies are found
+    root: Path | None = None  # where the names start, if they are files
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """Of the content as a model takes it."""
+        rows = (row for chunk in self.images.chunks() for row in chunk)
+        return np.frombuffer(
+            b"".join(hashlib.sha256(r.tobytes()).digest()[:8] for r in rows), "<i8"
+        )
+
+    def but(self, rows: Any = slice(None), **columns: Any) -> "Samples":
+        """The same content with other columns, so that it is not hashed again."""
+        changed = replace(self, **columns)
+        if "hashes" in vars(self):
+            vars(changed)["hashes"] = self.hashes[rows]
+        return changed
+
+    def select(self, rows: Any) -> "Samples":
+        known = {name: vars(self)[name] for name in _COLUMNS if vars(self)[name] is not None}
+        columns = {name: column[rows] for name, column in known.items()}
+        return self.but(rows, images=self.images.select(rows), **columns)
+
+    def __add__(self, other: "Samples") -> "Samples":
+        """Their numbers of groups and copies must come from one identification."""
+        if not len(other):
+            return self
+        pairs = {name: (vars(self)[name], vars(other)[name]) for name in _COLUMNS}
+        columns = {
+            name: None if a is None or b is None else np.concatenate([a, b])
+            for name, (a, b) in pairs.items()
+        }
+        joined = Samples(self.images + other.images, root=self.root, **columns)
+        if "hashes" in vars(self):
+            vars(joined)["hashes"] = np.r_[self.hashes, other.hashes]
+        return joined
+
+    def distinct(self) -> "Samples":
+        """One of each set of copies, in this order."""
+        return self.select(np.sort(firsts(self.copies)))
+
+    def completed(self, prefix: str = "") -> "Samples":
+        """With a name, a group and a label for each; an unnamed one is called by its row."""
+        rows = np.arange(len(self))
+        defaults = {
+            "names": np.strings.add(f"{prefix}row ", rows.astype(f"U{len(str(len(self)))}")),
+            "groups": np.full(len(self), ""),
+            "labels": np.full(len(self), -1),
+        }
+        filled = self.but(**{k: v for k, v in defaults.items() if vars(self)[k] is None})
+        return filled.but(groups=filled.groups.astype(str))
+
+    def picture(self, row: int | np.integer) -> np.ndarray | None:
+        """Pixels to show; embeddings have none."""
+        stored = self.images.pixels[self.images.rows[row]]
+        return stored if stored.ndim == 3 else None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set whose splits are read on demand: an OOD set needs only its test files."""
+
+    read: Callable[[str], Samples | None]  # "train", "val" or "test"; None where there is none
+    class_names: Callable[[], list[ClassName] | None] = lambda: None
+    reader: Any = None  # for a source that needs no pictures' reader

@@ -1,0 +1,71 @@
+"""Users' samples for a saved model: read as its own were, identified, and new to it."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from turing_jax.data import identity
+from turing_jax.data.files import some
+from turing_jax.data.folders import composed
+from turing_jax.data.ledger import Ledger
+from turing_jax.data.samples import Samples
+from turing_jax.deploy.saved_model import Contents
+from turing_jax.errors import TuringError
+from turing_jax.posthoc.neighbours import unit
+from turing_jax.runtime.devices import local_mesh
+from turing_jax.scoring.inference import Pass
+
+UNLABELLED, UNKNOWN = -1, -2
+
+
+def _in_bank(model: Contents, samples: Samples) -> np.ndarray:
+    """A model from before fingerprints still knows the features that `knn` keeps."""
+    warnings.warn(
+        "this model is older than format 4, and recognises only the training images that its "
+        "detector knn keeps; run its training command again",
+        stacklevel=5,
+    )
+    if not model.scorer.detectors.remembers:
+        return np.zeros(len(samples), bool)
+    size = model.scorer.encoder.batch_size(model.description.config.eval.batch_size)
+    found = Pass(model.scorer, ("features", "nearest"), size, local_mesh())(samples.images)
+    closest = model.scorer.detectors.knn["bank"][found["nearest"][:, 0]]  # type: ignore[attr-defined]
+    return np.linalg.norm(unit(found["features"]) - closest, axis=1) < 1e-4
+
+
+def take(
+    model: Contents, images: Any, labels: Any, groups: Any, role: str, ledger: Ledger
+) -> tuple[Samples, dict[str, int]]:
+    """Return them with their classes' indices, and the count of each class that the model lacks."""
+    reader, pattern = model.description.reader, model.description.config.data.groups
+    classes = [composed(str(name)) for name in model.description.class_names]
+    samples, unknown = reader.read(images, labels, groups, role, classes), Counter[str]()
+    if samples.labels is not None:
+        index = {name: at for at, name in enumerate(classes)}
+        names = [composed(str(n)) for n in samples.labels.tolist()]
+        unknown.update(name for name in names if name not in index)
+        samples = samples.but(labels=np.array([index.get(name, UNKNOWN) for name in names]))
+    elif not classes[1:]:
+        samples = samples.but(labels=np.zeros(len(samples), int))
+    samples, where = samples.completed(), "calibration" if role == "val" else role
+    if pattern and not any(samples.groups):
+        samples = samples.but(groups=identity.matched(samples.names, pattern))
+    samples = identity.identified(samples, reader, identity.choose_grouper(samples, classes))[0]
+    seen = model.seen.holds(samples, reader)
+    seen |= False if model.fingerprinted else _in_bank(model, samples)
+    if (seen := np.isin(samples.copies, samples.copies[seen])).all():
+        raise TuringError(
+            f"all {len(samples)} images have already fitted or calibrated this model, or are "
+            "copies of such, so any figure from them would be false; give it new ones"
+        )
+    samples = ledger.without(samples, seen, where, "seen")
+    identity.list_copies(samples, ledger, where)
+    return samples, dict(unknown)
+
+
+def warn_of_unknown(unknown: dict[str, int], fate: str) -> None:
+    if unknown:
+        listed = some([f"{name} ({count})" for name, count in unknown.items()], 20)
+        warnings.warn(f"the model lacks these classes, which {fate}: {listed}", stacklevel=3)

@@ -1,0 +1,219 @@
+"""The head of a trained network: uint8 pixels in, findings and the method's scores out."""
+
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, UInt8
+
+from turing_jax.data.augment import normalise
+from turing_jax.data.samples import Samples
+from turing_jax.data.splits import by_group, limit
+from turing_jax.methods.base import Method, Outputs
+from turing_jax.models.gp import GaussianProcess, LinearHead
+from turing_jax.models.state import Arrays, fold, get_arrays, with_arrays
+from turing_jax.posthoc import fused, scores
+from turing_jax.posthoc.covariance import Precision
+from turing_jax.posthoc.density import Gaussians, Moments, least_distance
+from turing_jax.posthoc.held import Findings, Held
+from turing_jax.posthoc.statistics import channel_statistics, pixel_statistics
+from turing_jax.posthoc.temperature import fit_temperature
+from turing_jax.posthoc.verdict import SCORE
+from turing_jax.runtime.devices import local_mesh, make_mesh, on_cpu
+from turing_jax.scoring.description import Description
+from turing_jax.scoring.head import DETECTORS_INPUT, Fitting, Head
+from turing_jax.scoring.inference import Batch, Pass
+
+_FEWEST_TO_FIT_ON = 8
+_MOST_HEAD_LOGITS = 2**24
+_MOST_HEAD_BYTES_TO_COPY = 2**26
+
+
+def mesh_of(method: Method, whole: Mesh) -> Mesh:
+    """With thousands of classes, a copy of the heads for each core costs more than it saves."""
+    if not on_cpu() or jax.process_count() > 1:
+        return whole
+    arrays = jax.tree.leaves([get_arrays(head) for head in method.heads()])
+    size = sum(np.asarray(array).nbytes for array in arrays)
+    return local_mesh(1) if size > _MOST_HEAD_BYTES_TO_COPY else whole
+
+
+def _halved(labels: np.ndarray) -> list[np.ndarray]:
+    return np.split(np.arange(len(labels)), [len(labels) // 2])
+
+
+class Network(Head):
+    """Its arrays are empty until `fit` or a saved model fills them."""
+
+    reported = ("logits", "head_predictions")
+
+    def __init__(self, method: Method, description: Description) -> None:
+        fold(method)
+        method.set_attributes(
+            lambda _, node: isinstance(node, Method) and hasattr(node, "backbone"),
+            dtype=description.dtype,
+        )
+        self.method = method
+        self.mean, self.std = description.mean, description.std
+        self.image_shape = description.reader.shape
+        self.full_precision = description.dtype != "auto"
+        for head in self.gp_heads().values():
+            head.set_covariance_root(np.zeros((head.phases.shape[0], 1), np.float32))
+        self.constants, last = description.constants, len(method.stage_names) - 1
+        taps = sorted({round(depth * last) for depth in self.constants.depths})
+        self.depths = tuple(method.stage_names[tap] for tap in taps)
+        self.densities = nnx.List([Arrays() for _ in range(1 + len(taps))])
+        self.sources = ("pixels", *self.depths, "heads")
+        self.gates = (self.constants.gate,) * len(self.densities)
+        scaled = description.config.posthoc.temperature
+        self.scaling = Arrays(**{"temperature": np.ones(1)} if scaled else {})
+        self.offers = ("features", "logits", "stages", "head")
+        if self.last_layer():
+            self.offers += ("last_layer",)
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        def own(arrays: dict[str, Array], x: Array) -> dict[str, Array]:
+            method = with_arrays(self.method, arrays)
+            return method.scores(method(x))
+
+        x = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32)
+        scaled = ["msp_scaled"] if self.scaling.all() else []
+        names = jax.eval_shape(own, get_arrays(self.method), x)
+        return (*names, *scaled)
+
+    def gp_heads(self) -> dict[int, GaussianProcess]:
+        heads = enumerate(self.method.heads())
+        return {index: head for index, head in heads if isinstance(head, GaussianProcess)}
+
+    def last_layer(self) -> dict[str, Any]:
+        """The weights and bias of the linear layer that the features' head ends in, if it does."""
+        head = self.method.heads()[self.method.feature_head()]
+        if not isinstance(head, GaussianProcess | LinearHead):
+            return {}
+        return {"weights": head.output.kernel.get_value(), "bias": head.output.bias.get_value()}
+
+    def _for_detectors(self, outputs: Outputs) -> dict[str, Any]:
+        index = self.method.feature_head()
+        phi, as_odds = outputs.heads[index].random_features, self.method.as_odds
+        head: Any = self.method.heads()[index]
+        return {
+            "features": outputs.features,
+            "logits": as_odds(outputs.heads[index].logits),
+            "stages": list(outputs.stages.values()),
+            "last_layer": {"inputs": outputs.features if phi is None else phi} | self.last_layer(),
+            "head": lambda features: as_odds(head(features).logits),
+        }
+
+    def __call__(self, pixels: UInt8[Array, "batch height width channels"]) -> dict[str, Any]:
+        """Return everything, with the batch first. A compiled caller pays for what it keeps."""
+        with jax.default_matmul_precision("highest" if self.full_precision else "default"):
+            outputs = self.method(normalise(pixels, self.mean, self.std))
+        with jax.default_matmul_precision("highest"):
+            return self._score(pixels, outputs)
+
+    def _score(self, pixels: Array, outputs: Outputs) -> dict[str, Any]:
+        maps = (outputs.stages[name] for name in self.depths)
+        statistics = [pixel_statistics(pixels, self.constants.pixel_scales)]
+        statistics += [channel_statistics(each, self.constants.channels) for each in maps]
+        distances = [
+            least_distance(Gaussians(**fitted.all()), x) if fitted.all() else x[:, 0] ** 2
+            for fitted, x in zip(self.densities, statistics, strict=True)
+        ]
+        raw_evidence = fused.gather(distances, self.method.head_energy(outputs))
+        findings = Findings(raw_evidence, self.method.belief(outputs), outputs.logits.argmax(-1))
+        own, given = self.method.scores(outputs), self._for_detectors(outputs)
+        if self.scaling.all():
+            own["msp_scaled"] = scores.msp(outputs.logits / self.scaling["temperature"][0])
+        head_logits = jnp.stack([head.logits for head in outputs.heads], axis=1)
+        return {
+            **{SCORE + name: values for name, values in own.items()},
+            **findings._asdict(),
+            **{DETECTORS_INPUT + name: value for name, value in given.items()},
+            "last_inputs": given["last_layer"]["inputs"],
+            "features": outputs.features,
+            "logits": outputs.logits,
+            "phi": [outputs.heads[index].random_features for index in self.gp_heads()],
+            "statistics": statistics,
+            "head_logits": head_logits,
+            "head_predictions": head_logits.argmax(-1),
+        }
+
+    def facts(self) -> dict[str, Any]:
+        scaling = {name: float(value[0]) for name, value in self.scaling.all().items()}
+        return {"weight": self.method.head_weights(), **scaling}
+
+    def mesh(self) -> Mesh:
+        return mesh_of(self.method, make_mesh(jax.devices()))
+
+    def _fit_training_set(self, fitting: Fitting) -> None:
+        """Covariances, densities and detectors, in memory that does not grow with the set."""
+        dataset, config, _, panel = fitting
+        train, heads = dataset.train, list(self.gp_heads().values())
+        precisions = [Precision(head.phases.shape[0], head.ridge) for head in heads]
+        moments = [Moments(len(dataset.class_names)) for _ in self.densities]
+        needs = {need: DETECTORS_INPUT + need for need in sorted(panel.needs - {"head"})}
+        needs |= {"last_layer": "last_inputs"} if "last_layer" in needs else {}
+        wanted = ["phi", "statistics", *needs.values()]
+        run = Pass(self, wanted, config.eval.batch_size, self.mesh())
+
+        def summed() -> Iterator[tuple[slice, Batch]]:
+            for rows, batch in run.batches(train.images, "fitting"):
+                for precision, phi in zip(precisions, batch["phi"], strict=True):
+                    precision.add(phi)
+                for sums, statistics in zip(moments, batch["statistics"], strict=True):
+                    sums.add(statistics, train.labels[rows])
+                yield rows, batch
+
+        def for_detectors(batch: Batch) -> Batch:
+            given = {need: batch[name] for need, name in needs.items()}
+            return given | {"last_layer": {"inputs": given.get("last_layer")} | self.last_layer()}
+
+        def fit_detectors(batches: Iterator[tuple[slice, Batch]]) -> None:
+            given = ((rows, for_detectors(batch)) for rows, batch in batches)
+            panel.fit(given, train.labels, config.posthoc.bank_size)
+
+        # A GP's logits shrink by a variance that this pass has yet to fit, so detectors that learn
+        # from logits get a second one.
+        twice = bool(heads) and panel.learns_from("logits")
+        if twice:
+            deque(summed(), maxlen=0)
+        else:
+            fit_detectors(summed())
+        for head, precision in zip(heads, precisions, strict=True):
+            head.set_covariance_root(precision.covariance_root())
+        for density, sums in zip(self.densities, moments, strict=True):
+            density.put(**sums.fit()._asdict())
+        if twice:
+            run.refresh()
+            fit_detectors(run.batches(train.images, "detectors"))
+
+    def fit(self, fitting: Fitting) -> tuple[Held, Samples]:
+        """Half of the hold-out fits the method and the scales, and the other only calibrates."""
+        self._fit_training_set(fitting)
+        dataset, posthoc = fitting.dataset, fitting.config.posthoc
+        samples, size = dataset.holdout, fitting.config.eval.batch_size
+        halves = by_group(samples.labels, samples.groups, _halved)
+        tuning, calibrating = map(samples.select, halves)
+        if few := len(set(tuning.groups)) < _FEWEST_TO_FIT_ON:
+            cause = f"the hold-out has only {len(samples)} images"
+            warnings.warn(f"{cause}, so training images weight the exits", stacklevel=2)
+            tuning, calibrating = dataset.train.select(limit(len(dataset.train), 1000)), samples
+        most = max(256, _MOST_HEAD_LOGITS // (len(self.method.heads()) * len(dataset.class_names)))
+        tuning = tuning.select(slice(most))
+        tuned = self.hold(tuning, tuning.images, size, self.mesh(), ("head_logits", "logits"))
+        self.method.fit_holdout(tuned.outputs["head_logits"].swapaxes(0, 1))
+        if posthoc.temperature:
+            self.scaling.put(temperature=[fit_temperature(tuned.outputs["logits"], tuning.labels)])
+        held = self.hold(calibrating, calibrating.images, size, self.mesh())
+        if calibrating.sketches is not None:  # a published set is taken as it is
+            held = held.screened(dataset.ledger, "hold-out")
+        tempered = posthoc.temperature or len(dataset.train) < posthoc.temperature_below
+        return replace(held, tuning=None if few else tuned, tempered=tempered), dataset.train
