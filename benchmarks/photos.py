@@ -73,7 +73,8 @@ class Bench:
 
     def of(self, pictures: Iterable[Any], labels: Any) -> Set:
         pixels, sizes = decoded(list(pictures), self.reader)
-        return Set(pixels, sizes, self.encode(Samples(Images(pixels)), "")[:], np.asarray(labels))
+        embeddings = self.encode(Samples(Images(pixels)).completed(), "")[:]
+        return Set(pixels, sizes, embeddings, np.asarray(labels))
 
     def photos(self, role: str, change: Change = lambda picture: picture) -> Set:
         entries = self.entries[role]

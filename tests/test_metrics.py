@@ -51,7 +51,7 @@ def test_nll_and_brier_match_scikit_learn():
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(200, 4)), rng.integers(0, 4, 200)
     figures, probabilities = (
-        metrics.classification(logits, labels),
+        metrics.summed_up(metrics.losses(logits, labels)),
         scipy.special.softmax(logits, 1),
     )
     assert figures["nll"] == pytest.approx(log_loss(labels, probabilities))
@@ -60,7 +60,7 @@ def test_nll_and_brier_match_scikit_learn():
 
 def test_ece_by_hand():
     logits = np.log([[0.9, 0.1]] * 4 + [[0.55, 0.45]])
-    figures = metrics.classification(logits, np.array([0, 0, 0, 1, 0]))
+    figures = metrics.summed_up(metrics.losses(logits, np.array([0, 0, 0, 1, 0])))
     assert figures["ece"] == pytest.approx(0.8 * (0.9 - 0.75) + 0.2 * (1 - 0.55))
     assert figures["accuracy"] == 0.8
 

@@ -86,15 +86,10 @@ def losses(
 
 
 def summed_up(per_image: np.ndarray) -> dict[str, float]:
-    """From `losses` to their means and the ECE."""
+    """From `losses` to accuracy, NLL, the Brier score summed over classes, and ECE."""
     shares, confidence, accuracy = reliability(per_image[:, 3], per_image[:, 0])
     means = dict(zip(("accuracy", "nll", "brier"), per_image.mean(0).tolist(), strict=False))
     return means | {"ece": float(shares @ np.abs(confidence - accuracy))}
-
-
-def classification(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    """Accuracy, negative log-likelihood, the Brier score summed over classes, and ECE."""
-    return summed_up(losses(logits, labels))
 
 
 def confusion(labels: np.ndarray, prediction: np.ndarray, classes: int) -> np.ndarray:
