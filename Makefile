@@ -1,30 +1,29 @@
-PYTHON ?= python3
 BIN := .venv/bin
+# The second make sees the stamps as the script leaves them: none, if it made .venv anew.
+install = @launch/venv.sh .venv "$(PYTHON)" && $(MAKE) --silent .venv/.$(1)
 
 .PHONY: demo test test-slow bench
 
-demo: .venv/.core
+demo:
+	$(call install,core)
 	$(BIN)/python -m turing_jax.main --config=digits --workdir=runs/demo
 
-test: .venv/.dev
+test:
+	$(call install,dev)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
 
-test-slow: .venv/.dev
+test-slow:
+	$(call install,dev)
 	$(BIN)/python -m pytest -n 2 -m slow
 
-bench: .venv/.bench
+bench:
+	$(call install,bench)
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
-
-.venv/.core: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
-	touch $@
-
-.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+.venv/.core .venv/.dev .venv/.bench: .venv/.%: pyproject.toml
+	@echo "Installing into .venv"
+	$(BIN)/python -m pip install --quiet --editable '.$(if $(filter core,$*),,[$*])'
 	touch $@

@@ -22,10 +22,12 @@ from turing_jax.data.dataset import load_dataset
 from turing_jax.data.decoding import decoded
 from turing_jax.data.folders import read_folder
 from turing_jax.data.images import Images
+from turing_jax.data.listing import Hints
 from turing_jax.data.pictures import read_picture
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Samples, Source
 from turing_jax.data.sources import open_source
+from turing_jax.deploy.decisions import thresholds
 from turing_jax.models.backbones import backbone_of
 from turing_jax.posthoc.drift import bounded, drifted_source
 from turing_jax.posthoc.held import Findings, Held
@@ -56,7 +58,7 @@ def _joined(sets: Iterable[Set]) -> Set:
 
 class Bench:
     def __init__(self, folder: Path, square: bool = False) -> None:
-        self.folder, self.entries = folder, read_folder(folder).splits
+        self.folder, self.entries = folder, read_folder(folder, Hints()).splits
         self.config = override(load_config("photos"), {"data.name": folder})
         reader = Pictures((224, 224, 3), "bicubic") if square else load_dataset(self.config).reader
         assert isinstance(reader, Pictures)
@@ -73,8 +75,7 @@ class Bench:
 
     def of(self, pictures: Iterable[Any], labels: Any) -> Set:
         pixels, sizes = decoded(list(pictures), self.reader)
-        embeddings = self.encode(Samples(Images(pixels)).completed(), "")[:]
-        return Set(pixels, sizes, embeddings, np.asarray(labels))
+        return Set(pixels, sizes, self.encode(Samples(Images(pixels)), "")[:], np.asarray(labels))
 
     def photos(self, role: str, change: Change = lambda picture: picture) -> Set:
         entries = self.entries[role]
@@ -95,7 +96,7 @@ class Bench:
 
 
 def _judged(scorer: Scorer, images: Set) -> Batch:
-    wanted = (*Findings._fields, SCORE + "fused", "p_value", "evidence")
+    wanted = (*Findings._fields, SCORE + "fused", "p_value", "evidence", "doubt", "probabilities")
     found = Pass(scorer, wanted, 128, local_mesh())(Images(images.embeddings))
     return found | {"flagged": scorer.verdict.flagged(found["p_value"], _RATE)}
 
@@ -156,6 +157,24 @@ def rate(bench: Bench) -> Table:
             shares.append(_judged(scorer, everything.select(test))["flagged"].mean())
         table.append([name, *(f"{f(shares):.1%}" for f in (np.mean, np.min, np.max))])
     return table
+
+
+def guarantees(bench: Bench) -> Table:
+    everything, rows = _joined([bench.train, bench.test]), []
+    for seed in range(_SPLITS):
+        order = np.random.default_rng(seed).permutation(len(everything.labels))
+        test, train = map(everything.select, np.split(order, [len(bench.test.labels)]))
+        scorer = bench.fit(train)[0]
+        found, classes = _judged(scorer, test), len(set(train.labels))
+        decided = thresholds(scorer.verdict, classes, error_rate=0.05, coverage=0.9)(found)
+        wrong = (found["prediction"] != test.labels)[decided["accepted"]]
+        covered = decided["candidates"][np.arange(len(test.labels)), test.labels]
+        rows.append([wrong.mean(), covered.mean()])
+    names = "wrong among the accepted, at 5%", "coverage, at 90%"
+    return [[f"{_SPLITS} random splits", "mean", "least", "most"]] + [
+        [name, *(f"{f(shares):.1%}" for f in (np.mean, np.min, np.max))]
+        for name, shares in zip(names, np.transpose(rows), strict=True)
+    ]
 
 
 def changes(bench: Bench) -> Table:
@@ -223,7 +242,8 @@ def cifar10(bench: Bench) -> Table:
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (pairs, changes, labels, camera, rate, cifar10)}
+    parts = pairs, changes, labels, camera, rate, guarantees, cifar10
+    sections = {each.__name__: each for each in parts}
     parser = Parser("benchmarks.photos", __doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)

@@ -12,7 +12,7 @@ fi
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=$root/.venv/bin/python
 
-[[ -x $python ]] || run "${PYTHON:-python3}" -m venv "$root/.venv"
+run "$root/launch/venv.sh" "$root/.venv" "${PYTHON:-}"
 run "$python" -m pip install --quiet --editable "${root}[cuda12]"
 # Without --accelerator, JAX would take the CPU if the driver or the plugin were missing.
 # exec lets SIGTERM reach the trainer, which saves before it exits.

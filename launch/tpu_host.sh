@@ -5,14 +5,7 @@ set -euo pipefail
 running() { ! flock --nonblock turing.lock true; }
 
 install() {
-  local python=$1 wanted
-  if ! wanted=$("$python" -c 'import sys; print(sys.version); sys.exit(sys.version_info < (3, 11, 4))'); then
-    echo "error: $python is not Python 3.11.4 or later; install one, and name it in PYTHON" >&2
-    exit 1
-  fi
-  if [[ $(turing-venv/bin/python -c 'import sys; print(sys.version)' 2>/dev/null) != "$wanted" ]]; then
-    "$python" -m venv --clear turing-venv
-  fi
+  bash turing-source/launch/venv.sh turing-venv "$1"
   turing-venv/bin/python -m pip install --quiet './turing-source[tpu]'
 }
 

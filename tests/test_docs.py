@@ -70,7 +70,7 @@ def test_the_examples_of_fitting_run(tmp_path):
 def test_the_examples_of_a_method_and_of_onnx_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (method,) = [code for code in documented("architecture.md") if "(Method)" in code]
-    (onnx,) = [code for code in documented("after-training.md") if "onnxruntime" in code]
+    onnx = documented("export.md")[0]
     exec(method, names := {})
     monkeypatch.setitem(METHODS, "smoothed", names["Smoothed"])
     settings = TINY | {"method": "smoothed", "data.ood": ""}
@@ -119,6 +119,22 @@ def test_the_readme_takes_a_folder_to_an_exported_model(small_vit, tmp_path):
     assert json.loads((tmp_path / "march/metrics.json").read_text())["accuracy"] > 0.95
     assert turing_jax.load(tmp_path / "models/site2").scorer.verdict.calibration_size > 70
     assert onnxruntime.InferenceSession(tmp_path / "pets.onnx").get_inputs()[0].shape[1] == "height"
+
+
+def test_the_readmes_one_table_of_figures_is_the_manuals():
+    tables = re.findall(r"(?:^\|.*\n)+", (ROOT / "README.md").read_text(), re.M)
+    (figures,) = [table for table in tables if re.search(r"\d\.\d", table)]
+    assert figures in (ROOT / "docs/photos.md").read_text()
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            headings = re.findall("^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            slugs = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in slugs, (page, name, anchor)
 
 
 def test_help_loads_no_numerical_library():

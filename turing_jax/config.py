@@ -29,8 +29,9 @@ _FITTING = (
     "exits.combine_last",
     "duq.log_odds",
 )
-# Where the data lies is neutral too: its content is checked by digest.
-_NEUTRAL = (*NEUTRAL, "data.name")
+# Where the data lies, and in which columns, is neutral too: its content is checked by digest.
+_COLUMNS = [f"data.{role}_column" for role in ("path", "label", "split", "group")]
+_NEUTRAL = (*NEUTRAL, "data.name", *_COLUMNS)
 
 _DEFAULTS: dict[str, Any] = {
     "method": "turing",
@@ -40,6 +41,8 @@ _DEFAULTS: dict[str, Any] = {
         "width": 0,
         "stem": "small",
         "pretrained": "",
+        "mean": "",
+        "std": "",
         "freeze": False,
         "spectral_norm": "auto",
         "spectral_bound": 3.0,
@@ -79,6 +82,10 @@ _DEFAULTS: dict[str, Any] = {
         "shifts": "",
         "classes": "",
         "layout": "auto",
+        "path_column": "",
+        "label_column": "",
+        "split_column": "",
+        "group_column": "",
         "groups": "",
         "holdout": 0.1,
         "split_seed": -1,
@@ -194,13 +201,14 @@ def override(config: Config, settings: Mapping[str, Any]) -> Config:
     """Return a copy of `config` with `settings`, which may be dotted, nested or typed as text."""
     config = ConfigDict(config.to_dict()).lock()
     known = flatten(config) | {"data.image_size": 0}
+    converted = {}
     for name, value in flatten(settings).items():
         if name not in known:
             raise TuringError(f"there is no setting {name}{suggestion(name, list(known))}")
         oblong = name == "data.image_size" and _OBLONG.fullmatch(str(value))
-        with config.ignore_type():
-            kind = str if oblong else type(known[name])
-            config.update_from_flattened_dict({name: _convert(name, value, kind)})
+        converted[name] = _convert(name, value, str if oblong else type(known[name]))
+    with config.ignore_type():
+        config.update_from_flattened_dict(converted)
     return config
 
 
@@ -264,6 +272,14 @@ def validate(config: Config) -> None:
     if weights and not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
         raise TuringError("exits.loss_weights must be at least 0, and not all 0")
     numbers(config, "exits.positions", int)
+    mean, std = numbers(config, "model.mean"), numbers(config, "model.std")
+    if mean or std:
+        in_range = all(0 <= value <= 1 for value in mean + std) and 0 not in std
+        if not (config.model.pretrained and len(mean) == len(std) == 3 and in_range):
+            raise TuringError(
+                "model.mean and model.std go together, with model.pretrained, and are each three "
+                "numbers from 0 to 1"
+            )
     if not config.data.name:
         raise TuringError("data.name is empty; give your images with --config.data.name=FOLDER")
     try:

@@ -20,3 +20,7 @@ def stop_if_signalled() -> None:
     """A library may swallow the exception that a signal raises, so it can be raised again."""
     if STOP_SIGNALS:
         raise Interrupted("stopped", STOP_SIGNALS[0])
+
+
+def missing_extra(what: str, extra: str) -> str:
+    return f"{what} needs the extra {extra}: pip install '.[{extra}]'"

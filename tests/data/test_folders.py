@@ -14,8 +14,9 @@ from tests.helpers import digits, noise, save_digits, tiny
 from turing_jax import TuringError, experiment
 from turing_jax.data import cache, pictures
 from turing_jax.data.dataset import load_dataset
+from turing_jax.data.exported import read_listing
 from turing_jax.data.files import find_pictures
-from turing_jax.data.folders import read_folder
+from turing_jax.data.listing import Hints
 from turing_jax.data.ood import load_ood
 
 
@@ -82,7 +83,7 @@ def lay_out(root, *names):
 
 
 def classes_in(root, layout="auto"):
-    splits = read_folder(root, layout).splits.items()
+    splits = read_listing(root, Hints(layout)).splits.items()
     return {role: sorted({str(entry.label) for entry in entries}) for role, entries in splits}
 
 
@@ -133,7 +134,7 @@ def test_what_is_not_used_is_named(tmp_path):
     lay_out(tmp_path, "train/cat/", "train/dog/", "val/cat/", "valid/cat/", "train/cat/raw.cr2")
     (tmp_path / "train/bird").mkdir()
     with pytest.warns(UserWarning) as caught:
-        said = read_folder(tmp_path).describe()
+        said = read_listing(tmp_path, Hints()).describe()
     assert "train: 4 pictures; cat 2, dog 2" in said
     for words in ("raw.cr2", "used: val;", "no classes: bird"):
         assert any(words in str(warning.message) for warning in caught)
@@ -159,7 +160,7 @@ def test_in_any_layout_a_picture_has_its_class_or_is_named(seed, tmp_path):
     lay_out(tmp_path, *truth)
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
-            listing = read_folder(tmp_path)
+            listing = read_listing(tmp_path, Hints())
         except TuringError as error:
             assert "data.layout" in str(error) and "train" in classes
             return

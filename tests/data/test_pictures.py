@@ -5,6 +5,7 @@ import struct
 import sys
 import zlib
 
+import imagecodecs
 import numpy as np
 import pillow_heif
 import pydicom
@@ -12,8 +13,10 @@ import pytest
 import tifffile
 from PIL import Image, ImageCms, PngImagePlugin
 
+from tests.helpers import noise
 from turing_jax import TuringError
 from turing_jax.data.files import find_pictures
+from turing_jax.data.listing import Survey
 from turing_jax.data.pictures import Preprocessing, read_picture
 
 RAMP = np.indices((24, 32)).transpose(1, 2, 0) @ np.array([[9, 0, 3], [0, 7, 4]])
@@ -168,3 +171,93 @@ def test_a_large_jpeg_shrinks_while_it_is_decoded_and_looks_the_same(tmp_path):
     assert size == (1200, 1600)
     whole = Preprocessing((24, 32, 3), version=2)(tmp_path / "a.jpg")
     assert np.abs(whole.astype(int) - shrunk).max() <= 2
+
+
+@pytest.mark.parametrize("planar", [False, True])
+def test_three_bands_that_are_marked_as_grey(planar, tmp_path):
+    bands = np.moveaxis(np.uint8(RAMP), 2, 0) if planar else np.uint8(RAMP)
+    options = {"photometric": "minisblack", "extrasamples": [0, 0], "planarconfig": 1 + planar}
+    tifffile.imwrite(tmp_path / "a.tif", bands, **options)
+    assert_shows(tmp_path / "a.tif", COLOUR, 0)
+    tifffile.imwrite(
+        tmp_path / "b.tif", np.uint8(RAMP).repeat(2, -1), photometric=1, planarconfig=1
+    )
+    with pytest.raises(TuringError, match="it has 6 bands"):
+        tensor(tmp_path / "b.tif")
+
+
+@pytest.mark.parametrize("ink", [0, 255])
+def test_a_drawing_on_transparency_shows(ink, tmp_path):
+    stroke = np.uint8(np.eye(24, 32) * 255)
+    Image.fromarray(np.dstack([np.full_like(stroke, ink), stroke])).save(tmp_path / "a.png")
+    assert_shows(tmp_path / "a.png", Image.fromarray(stroke if ink else 255 - stroke), 0)
+    assert Preprocessing((24, 32, 1), version=3)(tmp_path / "a.png").min() == ink
+
+
+def test_a_profile_is_judged_by_what_it_does(tmp_path):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    curve = srgb.index(b"para")  # becomes a power of 1
+    linear = srgb[:curve] + b"para" + bytes(8) + (2**16).to_bytes(4) + srgb[curve + 16 :]
+    reversed_ = Image.merge("RGB", COLOUR.split()[::-1])
+    reversed_.save(tmp_path / "a.png", icc_profile=swapped)
+    assert_shows(tmp_path / "a.png", COLOUR)
+    np.testing.assert_array_equal(
+        Preprocessing((24, 32, 3), version=3)(tmp_path / "a.png"), reversed_
+    )
+    Image.new("RGB", (32, 24), (55,) * 3).save(tmp_path / "b.png", icc_profile=linear)
+    assert_shows(tmp_path / "b.png", Image.new("L", (32, 24), 128))
+    COLOUR.save(tmp_path / "c.png", icc_profile=srgb)
+    assert_shows(tmp_path / "c.png", COLOUR, 0)
+
+
+def test_display_p3_by_its_code(tmp_path):
+    green, info = Image.new("RGB", (32, 24), (100, 200, 80)), PngImagePlugin.PngInfo()
+    codes = {"color_primaries": 12, "transfer_characteristics": 13, "matrix_coefficients": 6}
+    pillow_heif.from_pillow(green).save(tmp_path / "a.heic", quality=-1, chroma=444, **codes)
+    info.add(b"cICP", bytes([12, 13, 0, 1]))
+    green.save(tmp_path / "a.png", pnginfo=info)
+    for name, levels in {"a.png": 1, "a.heic": 4}.items():  # HEIC rounds to YCbCr
+        assert_shows(tmp_path / name, Image.new("RGB", (32, 24), (45, 203, 56)), levels)
+
+
+def test_heic_leaves_pillows_openers_alone_and_needs_a_safe_library(tmp_path, monkeypatch):
+    pillow_heif.from_pillow(COLOUR).save(tmp_path / "a.jpg", quality=95)
+    monkeypatch.setitem(Image.OPEN, "HEIF", own := object())
+    assert np.abs(tensor(tmp_path / "a.jpg") - RAMP).mean() < 3 and Image.OPEN["HEIF"] is own
+    monkeypatch.setattr(pillow_heif, "libheif_version", lambda: "1.23.0")
+    with pytest.raises(TuringError, match="libheif 1.23.0 is unsafe"):
+        tensor(tmp_path / "a.jpg")
+
+
+def test_a_large_jpeg_gives_the_same_pixels_from_bytes(tmp_path):
+    Image.fromarray(noise(1, (1200, 1600, 3))[0]).save(tmp_path / "a.jpg")
+    opened = Image.open(io.BytesIO((tmp_path / "a.jpg").read_bytes()))
+    for _ in range(2):
+        np.testing.assert_array_equal(tensor(opened), tensor(tmp_path / "a.jpg"))
+
+
+@pytest.mark.parametrize("bands", [1, 2, 3, 4])
+@pytest.mark.parametrize("form", ["png", "tif", "lzw.tif"])
+def test_a_12_bit_camera_gets_one_range_and_is_refused_by_an_8_bit_model(bands, form, tmp_path):
+    values = np.uint16(RAMP if bands > 2 else LEVELS[..., None]) * 16
+    stored = np.dstack([values, np.full((24, 32), 65535, np.uint16)])[..., :bands]
+    path = tmp_path / f"a.{form}"
+    if form == "png":
+        path.write_bytes(imagecodecs.png_encode(np.ascontiguousarray(stored)))
+    else:
+        options = {"extrasamples": [2] * (1 - bands % 2), "compression": 5 if "lzw" in form else 1}
+        tifffile.imwrite(path, stored.squeeze(), photometric=1 + (bands > 2), **options)
+    black, white = levels = Survey.of([path]).levels
+    assert white - black < 4400
+    expected = ((np.int64(values) - black) * 255 / (white - black)).clip(0, 255)
+    assert abs(Preprocessing((24, 32, 3), levels=levels)(path) - expected).max() <= 0.5
+    with pytest.raises(TuringError, match="16 bits but its brightest value is"):
+        tensor(path)
+
+
+def test_a_side_past_the_limit_is_refused_from_the_header(tmp_path):
+    Image.new("1", (1, 200_001)).save(tmp_path / "a.png")
+    (tmp_path / "a.png").write_bytes((tmp_path / "a.png").read_bytes()[:60])
+    with pytest.raises(TuringError, match="longer than the limit of 200,000 pixels"):
+        tensor(tmp_path / "a.png")

@@ -1,15 +1,19 @@
+import cv2
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
 
 import turing_jax
 from tests.helpers import digits, documented, noise
+from turing_jax import TuringError
 from turing_jax.data.onnx_resizing import fit_pixels
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.deploy.onnx_graph import convert, graph
+from turing_jax.deploy.onnx_graph.rules import RULES
 
 
 def run(nodes, result, like, x, shape):
@@ -45,8 +49,57 @@ def test_the_graph_resizes_as_pillow_does(resize, version, given, channels):
         graph.Graph("x"),
     )
     expected = np.stack([rule(image) for image in x])
-    found = run(nodes, fit_pixels(nodes, "x", rule), expected, x, "hwc")
+    found = run(nodes, fit_pixels(nodes, "x", rule, False), expected, x, "hwc")
     assert np.abs(found - expected.astype(int)).max() <= 1 and (found == expected).mean() > 0.7
+
+
+@pytest.mark.parametrize("bands", [2, 4])
+@pytest.mark.parametrize("ink", [0, 4000])
+def test_the_graph_shows_deep_drawings_on_transparency_as_predict_does(ink, bands):
+    rule, nodes = Preprocessing((8, 8, 3), levels=(0, 4000)), graph.Graph("x")
+    x = np.full((2, 8, 8, bands), ink, np.uint16)
+    x[..., -1] = [np.eye(8) * 65535, np.zeros((8, 8))]
+    expected = np.stack([rule(image) for image in x])
+    assert np.ptp(expected[0]) == 255 and expected[1].min() == 255
+    found = run(nodes, fit_pixels(nodes, "x", rule, True), expected, x, "hwc")
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_plain_export_resizes_and_a_portable_one_has_no_text(tiny_run, tmp_path):
+    model, path = turing_jax.load(tiny_run), str(tmp_path / "m.onnx")
+    large = digits()[0][:20].repeat(5, 1).repeat(5, 2)
+    ours = model.predict(large, error_rate=0.1)
+    model.export(path)
+    assert "Resize" not in {node.op_type for node in onnx.load(path).graph.node}
+    prediction, *_, flagged, _ = onnxruntime.InferenceSession(path).run(None, {"pixels": large})
+    assert (prediction == ours.prediction).all() and (flagged == ours.flagged).all()
+    model.export(path, error_rate=0.1, portable=True)
+    network = cv2.dnn.readNetFromONNX(path)
+    network.setInput(large)
+    assert (network.forward("accepted").ravel() == (ours.decision == "accept")).all()
+
+
+def test_an_export_that_disagrees_on_its_probe_is_not_left(tiny_run, tmp_path, monkeypatch):
+    (tmp_path / "m.onnx").write_text("the one before")
+    monkeypatch.setitem(RULES, "sub", RULES["add"])
+    with pytest.raises(TuringError, match="on a probe, the export gives"):
+        turing_jax.load(tiny_run).export(tmp_path / "m.onnx")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["the one before"]
+
+
+def test_the_documented_check_notices_a_runtime_of_16_bits(tiny_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    turing_jax.load(tiny_run).export("pets.onnx")
+    Image.fromarray(digits()[0][0, ..., 0]).save("one.jpg")
+    snippet, _, opencv = documented("export.md")
+    exec(snippet + opencv, {})
+    exported = onnx.load("pets.onnx")
+    for each in exported.graph.initializer:
+        if (values := onnx.numpy_helper.to_array(each)).dtype == np.float32 and values.ndim > 1:
+            each.raw_data = values.astype(jnp.bfloat16).astype(np.float32).tobytes()
+    onnx.save(exported, "pets.onnx")
+    with pytest.raises(AssertionError):
+        exec(snippet, {})
 
 
 def test_the_documented_snippet_on_a_turned_photo_and_a_grey_model(tiny_run, tmp_path, monkeypatch):
@@ -54,7 +107,7 @@ def test_the_documented_snippet_on_a_turned_photo_and_a_grey_model(tiny_run, tmp
     model, exif = turing_jax.load(tiny_run), Image.Exif()
     model.export("pets.onnx", error_rate=0.1, any_size=True)
     exif[0x0112] = 6
-    (snippet,) = [code for code in documented("after-training.md") if "onnxruntime" in code]
+    snippet = documented("export.md")[0]
     for image in digits()[0][:6, ..., 0]:
         photo = Image.fromarray(image).resize((40, 30), Image.Resampling.NEAREST).convert("RGB")
         photo.transpose(Image.Transpose.ROTATE_90).save("one.jpg", exif=exif, quality=95)

@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import struct
+import zipfile
 from unittest.mock import Mock
 
 import numpy as np
@@ -31,6 +32,8 @@ from turing_jax.commands import predict
 from turing_jax.data import pictures
 from turing_jax.data.files import find_pictures
 from turing_jax.experiment.run_folder import read_run
+from turing_jax.report.summary import summary
+from turing_jax.report.tables import as_csv
 from turing_jax.runtime.process import share
 
 NAMES = {0: "<script>alert(1)", 1: "=1+1", 2: "café au lait", 3: "猫 $x^$"}
@@ -195,3 +198,54 @@ def test_an_80_megapixel_picture_under_a_memory_cap_costs_at_most_its_row(own, t
     resource.prlimit(process.pid, resource.RLIMIT_DATA, (1_500_000_000,) * 2)
     rows = list(csv.DictReader(finish(process).stdout.splitlines()))
     assert len(rows) == 81 and not any(row["error"] for row in rows[1:])
+
+
+def test_what_cannot_be_a_picture_costs_one_row_each(own, tmp_path):
+    shutil.copy(own / "pictures/=1+1/0.png", tmp_path / "z.png")
+    os.mkfifo(tmp_path / "b.png")
+    os.mkfifo(tmp_path / "pipe.npy")
+    Image.new("L", (8, 8)).save(tmp_path / "c.cr2", "TIFF")
+    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(tmp_path / "d.png")
+    (tmp_path / ("deep/" * 70)).mkdir(parents=True)
+    for name, rows in {"e": 10**12, "f": 10**30}.items():
+        with (tmp_path / f"{name}.npy").open("wb") as file:
+            form = {"descr": "|u1", "fortran_order": False, "shape": (rows, 8, 8)}
+            np.lib.format.write_array_header_1_0(file, form)
+        with zipfile.ZipFile(tmp_path / f"{name}.npz", "w") as archive:
+            archive.write(tmp_path / f"{name}.npy", "test_images.npy")
+    found = turing_jax.load(own / "run").predict([tmp_path, *sorted(tmp_path.glob("*.np?"))])
+    causes = [
+        "a pipe",
+        "16 bits",
+        "",
+        "raw file",
+        "limit of 64 folders",
+        *["damaged"] * 4,
+        "a pipe",
+    ]
+    for error, cause in zip(found.error, causes, strict=True):
+        assert cause in error and bool(cause) == bool(error)
+
+
+def test_text_stays_text_where_cells_part_at_semicolons_or_text_can_be_reversed(tmp_path, capsys):
+    names = {0: "a;=1+1;b", 1: 'c\t"@d', 2: "e\u202ef\x1b[2J"}
+    config = tiny({"data.name": save_digits(tmp_path / "data", names), "data.ood": ""})
+    said = summary(experiment.run(config, tmp_path / "run")) + capsys.readouterr().err
+    for text in (said, (tmp_path / "run/report.html").read_text()):
+        assert "\\u202e" in text and "\u202e" not in text and "\x1b[2J" not in text
+    for separator in ",;\t":
+        rows = csv.reader(as_csv([["x", *names.values()]]).splitlines(), delimiter=separator)
+        assert not [cell for row in rows for cell in row if cell.strip('"')[:1] in tuple("=@")]
+
+
+def test_drift_names_swapped_channels_where_that_explains_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(predict, "tune", lambda **_: None)
+    (train, labels), test = digits("train"), digits()[0][:60]
+    tint = np.array([1, 0.6, 0.2])
+    model = turing_jax.fit(np.uint8(train * tint), labels, TINY | {"data.ood": ""})
+    model.save(tmp_path / "model")
+    for images, swapped in ((np.uint8(test * tint[::-1]), True), (noise(60, (8, 8, 3)), False)):
+        np.save(tmp_path / "x.npy", images)
+        predict.main([f"--model={tmp_path}/model", f"{tmp_path}/x.npy"])
+        said = capsys.readouterr().err
+        assert "Drift" in said and ("BGR" in said) == swapped

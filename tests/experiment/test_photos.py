@@ -97,7 +97,7 @@ def test_one_class(layout, root, small_vit, tmp_path):
         shutil.copytree(root / "data/test/one", tmp_path / "data/test/bent")
     folder = tmp_path / "data" if layout == "mvtec" else root / "data/train/zero"
     figures = train(folder, tmp_path / "run", small_vit)
-    assert figures["class_names"] == ["good"]
+    assert figures["class_names"] == ["good" if layout == "mvtec" else "zero"]
     if layout == "mvtec":
         assert figures["verdict"]["sets"]["unseen_classes"]["flagged"] > 0.9
     else:

@@ -46,6 +46,20 @@ def test_scripts_pass_shellcheck_and_have_a_dry_run(here):
     assert all(command.endswith(" --accelerator") for command in commands)
 
 
+def test_make_checks_its_python_and_mends_an_environment_that_was_cut_short(here):
+    shutil.copy(ROOT / "Makefile", here)
+    (here / "pyproject.toml").touch()
+    (here / "finish").touch()
+    for version in ("3.10", "3.11", "3.12"):
+        program(here / f"bin/fake{version}", PYTHON.replace("VERSION", version))
+    assert "not Python 3.11.4" in shell("make", "demo", "PYTHON=fake3.10").stderr
+    assert not (here / ".venv").exists()
+    program(here / ".venv/bin/python", "[[ $2 != pip ]] && echo 3.11")
+    for version, installs in (("3.11", 1), ("3.11", 1), ("3.12", 2)):
+        assert f"\n{version} " in shell("make", "demo", f"PYTHON=fake{version}").stdout
+        assert (here / "installs").read_text() == "\n" * installs
+
+
 def test_without_a_gpu_nothing_trains(here):
     program(here / ".venv/bin/python", f'[[ $2 == pip ]] || exec {sys.executable} "$@"')
     assert "no GPU or TPU" in error_line(shell("launch/gpu.sh", "--config=digits"))
@@ -88,7 +102,7 @@ PYTHON = """case "$1 $2" in
   "-c "*exit*) echo VERSION; [[ VERSION != 3.10 ]] ;;
   "-c "*) echo VERSION ;;
   "-m venv") rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python" ;;
-  "-m pip") echo >>installs ;;
+  "-m pip") [[ $3 == --version ]] || echo >>installs ;;
   *) echo "VERSION $(cat "${4#--config=}")"; echo >>starts
      for _ in $(seq 600); do [[ -e finish ]] && exit 3; sleep 0.1; done ;;
 esac"""

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
+import cv2
 import jax
 import numpy as np
 import onnxruntime
@@ -125,7 +127,7 @@ def test_every_score_is_higher_on_unseen_digits(run):
 def test_scores_and_id_survive_saving_and_loading(run, tmp_path):
     run.model.save(tmp_path)
     again = turing_jax.load(tmp_path, batch_size=8)
-    assert again.id == run.model.id == run.figures["model"]
+    assert again.id == run.model.id == run.figures["model"] == replace(again, saved_id="").id
     jax.tree.map(
         np.testing.assert_array_equal, get_arrays(again.scorer), get_arrays(run.model.scorer)
     )
@@ -152,7 +154,7 @@ def test_one_grey_level_in_one_pixel_is_past_the_tolerance(run):
         assert_same_scores(run, run.model.scores(run.given(nudged)), run.scores)
 
 
-def test_onnxruntime_gives_the_same_verdicts(run, tmp_path):
+def test_onnxruntime_and_opencv_give_the_same_verdicts(run, tmp_path):
     run.model.export(tmp_path / "model.onnx", false_alarm_rate=0.1)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     reader, names = run.model.description.reader, [each.name for each in session.get_outputs()]
@@ -167,6 +169,12 @@ def test_onnxruntime_gives_the_same_verdicts(run, tmp_path):
         found = {"fused": theirs["uncertainty"][:5], "msp": theirs["confidence"][:5]}
         assert_same_scores(run, found, {"fused": ours.uncertainty, "msp": ours.confidence})
     assert ours.flagged[-2:].all()
+    network = cv2.dnn.readNetFromONNX(str(tmp_path / "model.onnx"))
+    network.setInput(fed)
+    opencv = dict(zip(names, (each.ravel() for each in network.forward(names)), strict=True))
+    assert (opencv["prediction"] == ours.prediction).all()
+    assert (opencv["flagged"] == ours.flagged).all()
+    assert_same_scores(run, {"fused": opencv["uncertainty"][:5]}, {"fused": ours.uncertainty})
 
 
 def test_what_it_has_seen_is_in_no_figure(run):

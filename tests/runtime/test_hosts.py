@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 
 from tests.helpers import command, error_line
@@ -20,6 +22,23 @@ def test_slurm_tasks_share_all_the_gpus_of_two_hosts(visible, tasks, local, gpus
     else:
         with pytest.raises(TuringError, match="cannot share 4 GPUs"):
             hosts.slurm_gpus()
+
+
+@pytest.mark.parametrize(
+    ("visible", "asked", "gpus"),
+    [("2,3", "2", [0, 1]), ("0,1", "h100:2", [0, 1]), ("0,1,2,3,4,5,6,7", "2", [2, 3])],
+)
+def test_a_task_takes_all_that_slurm_bound_to_it(visible, asked, gpus, monkeypatch):
+    slurm = {"NTASKS": 4, "STEP_NUM_NODES": 1, "LOCALID": 1, "GPUS_PER_TASK": asked}
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert hosts.slurm_gpus() == gpus
+    monkeypatch.setattr(hosts, "jax", Mock())
+    nccl = Mock(side_effect=RuntimeError("Cuda failure 'invalid device ordinal'"))
+    monkeypatch.setattr(hosts.multihost_utils, "sync_global_devices", nccl)
+    with pytest.raises(TuringError, match="invalid device ordinal.*--gpus-per-node"):
+        hosts.join(None, None, None)
 
 
 def test_distributed_without_srun_is_one_line(tmp_path, monkeypatch):

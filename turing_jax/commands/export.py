@@ -1,6 +1,6 @@
 """Write a model as one ONNX file, from pixels (batch, height, width, channels) to the verdict.
 
-turing export --model=runs/pets --output=pets.onnx --any-size
+turing export --model=runs/pets --output=pets.onnx
 """
 
 from turing_jax.runtime.process import Parser
@@ -13,13 +13,20 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--any-size",
         action="store_true",
-        help="take grey, RGB or RGBA pictures of any size, and resize inside the graph",
+        help="add the output `probabilities`, and take uint16 for a model of 16-bit pictures",
+    )
+    parser.add_argument(
+        "--portable",
+        action="store_true",
+        help="give the boolean `accepted` for the text `decision`, which OpenCV cannot load",
     )
     parser.add_rates()
     flags = parser.parse_args(arguments)
     from turing_jax.deploy.model import load
 
-    options = {key: getattr(flags, key) for key in ("error_rate", "coverage", "any_size")}
+    options = {
+        key: getattr(flags, key) for key in ("error_rate", "coverage", "any_size", "portable")
+    }
     model = load(flags.model)
     model.export(flags.output, flags.false_alarm_rate, **options)
     dtype, shape = model.description.reader.onnx_input(flags.any_size)

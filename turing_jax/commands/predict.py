@@ -83,7 +83,7 @@ def main(arguments: list[str]) -> None:
             summary.add(chunk)
             bar.update(len(chunk))
         file.flush()
-    if text := summary.text():
+    if text := summary.text(lambda: model.seems_bgr(flags.inputs)):
         note(text)
     if failures:
         raise TuringError(

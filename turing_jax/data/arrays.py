@@ -15,12 +15,16 @@ from turing_jax.errors import TuringError
 
 def read_numpy(path: Path, keys: tuple[str, ...] = ()) -> Any:
     """Return a memory-mapped .npy array, or those of `keys` that an .npz file has."""
+    if path.exists() and not path.is_file():
+        raise TuringError(f"{path} is a pipe, a device or a folder, and no file")
     try:
         loaded = np.load(path, mmap_mode="r")
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
             return {key: loaded[key] for key in keys if key in loaded}
+    except (MemoryError, OverflowError) as error:
+        raise TuringError(f"{path} is damaged, or states more rows than memory holds") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise TuringError(f"{path} is damaged, or is not a NumPy file of numbers") from error
 

@@ -13,6 +13,7 @@ import numpy as np
 from filelock import FileLock
 
 from turing_jax.data.decoding import decode_all, decoded
+from turing_jax.data.formats import file_of
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.runtime.storage import (
     clear_scratch,
@@ -24,7 +25,7 @@ from turing_jax.runtime.storage import (
 )
 
 # Raise it whenever the same file or weights would give other numbers. Older entries are dropped.
-VERSION = 3
+VERSION = 4
 MOST_BYTES = 20 * 10**9
 _KINDS = ("pictures", "embeddings", "compiled")
 
@@ -39,7 +40,7 @@ def _entry(kind: str, key: object) -> Path | None:
 
 
 def _stamp(path: str) -> str:
-    found = os.stat(path)
+    found = os.stat(file_of(path))
     return digest((path, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
 
 
@@ -74,6 +75,7 @@ def pictures(key: object, paths: list[str], rule: Preprocessing) -> tuple[np.nda
                     row, size = kept.get(stamp) or next(fresh)
                     file.write(row.tobytes())
                     known.append([os.path.abspath(path), stamp, list(size)])
+                del old, kept, row  # Windows replaces no file that is still mapped
             fresh.close()  # type: ignore[attr-defined]
             write_json(folder / "index.json", [known, digest((known, sha256(pixels)))])
         return np.load(pixels, mmap_mode="r"), np.array([size for *_, size in known])
@@ -105,7 +107,7 @@ class Embeddings:
         self.table.execute("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?)", row)
 
     def drop_orphans(self) -> None:
-        self.table.create_function("is_there", 1, os.path.exists)
+        self.table.create_function("is_there", 1, lambda b: os.path.exists(file_of(os.fsdecode(b))))
         self.table.execute("DELETE FROM rows WHERE NOT is_there(CAST(owner AS BLOB))")
 
 
@@ -134,7 +136,7 @@ def _is_stale(entry: Path) -> bool:
     if entry.parent.name == "embeddings":
         with contextlib.suppress(sqlite3.DatabaseError), _opened(entry) as store:
             store.drop_orphans()
-    return not all(os.path.exists(path) for path, *_ in _index(entry, checked=False))
+    return not all(os.path.exists(file_of(path)) for path, *_ in _index(entry, checked=False))
 
 
 def tidy() -> None:

@@ -6,12 +6,12 @@ from PIL import Image
 from turing_jax.data.copies import MOST_FOR_NEAR_COPIES, connected, firsts, grouped_by, merged
 from turing_jax.data.images import Images
 from turing_jax.data.pictures import picture_of
-from turing_jax.data.rules import Rules
+from turing_jax.data.rules import RULES, Rules
 from turing_jax.data.samples import Samples
 
 
 def _pattern(pixels: np.ndarray) -> np.ndarray:
-    small = picture_of(pixels).resize((16, 16), Image.Resampling.BILINEAR)
+    small = picture_of(pixels, RULES[3]).resize((16, 16), Image.Resampling.BILINEAR)
     pattern = np.asarray(small, np.float32).reshape(256, -1)
     pattern -= pattern.mean(0)
     return pattern.ravel() / (np.linalg.norm(pattern) + 1e-6)

@@ -8,16 +8,24 @@ from pathlib import Path
 
 from PIL import Image
 
-from turing_jax.data.pictures import FORMATS, prepare_pillow
-from turing_jax.data.scans import DICOM_ENDINGS
+from turing_jax.data import dicom
+from turing_jax.data.formats import RAW_ENDINGS, container_of, open_file, open_with_pillow
+from turing_jax.data.limits import DEEPEST_FOLDER
+from turing_jax.errors import TuringError
 
 ENDINGS = (
     *".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .pbm .jp2 .avif".split(),
-    *(".heic", ".heif", *DICOM_ENDINGS),
+    *(".heic", ".heif", *dicom.ENDINGS),
 )
-# These are TIFFs to Pillow, which would read only their thumbnail.
-_RAW = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw")
-_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
+_CLUTTER = (
+    "__MACOSX",
+    "__pycache__",
+    "@eaDir",
+    "$RECYCLE.BIN",
+    "Thumbs.db",
+    "desktop.ini",
+    "DICOMDIR",
+)
 
 
 def is_clutter(name: str) -> bool:
@@ -26,27 +34,36 @@ def is_clutter(name: str) -> bool:
 
 
 def _is_picture(path: str) -> bool:
-    """By its ending, so that a damaged picture is named; or else by whether Pillow knows it."""
+    """By its ending, so that a damaged picture is named; or else by its first bytes."""
     if path.lower().endswith(ENDINGS):
         return True
-    if path.lower().endswith(_RAW) or not os.path.isfile(path):
-        return False
-    prepare_pillow()
     try:
-        with Image.open(path, formats=FORMATS):
-            return True
+        with open_file(path) as file:
+            return bool(container_of(file) or open_with_pillow(file))
     except Exception as error:  # Whatever it is, it is passed over and counted.
         return isinstance(error, Image.DecompressionBombError)
 
 
-def find_pictures(folder: Path, others: list[str] | None = None) -> Iterator[str]:
-    """Yield the pictures at any depth, in a fixed order. `others` receives the other files."""
-    seen = set()
+def find_pictures(
+    folder: Path, others: list[str] | None = None, faults: dict[str, str] | None = None
+) -> Iterator[str]:
+    """Yield the pictures below it, in a fixed order. `others` receives the other files.
 
-    def fail(error: OSError) -> None:
-        raise error
+    A folder that cannot be entered is an error, unless `faults` is there to receive it.
+    """
+    seen, top = set(), len(folder.parts)
 
-    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+    def fail(path: str, cause: str) -> None:
+        if faults is None:
+            raise TuringError(f"cannot read {path}: {cause}")
+        faults[path] = f"cannot read {path}: {cause}"
+
+    walk = os.walk(folder, onerror=lambda e: fail(e.filename, str(e.strerror)), followlinks=True)
+    for parent, folders, files in walk:
+        if len(Path(parent).parts) - top > DEEPEST_FOLDER:
+            fail(parent, f"it lies deeper than the limit of {DEEPEST_FOLDER} folders")
+            folders.clear()
+            continue
         seen.add(os.path.realpath(parent))
         folders[:] = [
             name
@@ -65,13 +82,14 @@ def some(names: Sequence[object], most: int = 5) -> str:
     return ", ".join(map(str, names[:most])) + more
 
 
+def is_unreadable_picture(path: str) -> bool:
+    """Of a file that `find_pictures` passed over."""
+    kind = mimetypes.guess_type(path)[0] or ""
+    return kind.startswith("image/") or path.lower().endswith(RAW_ENDINGS)
+
+
 def warn_of_unread(others: Iterable[str]) -> None:
     """Name the files that were passed over, and yet may be pictures."""
-
-    def suspect(path: str) -> bool:
-        kind = mimetypes.guess_type(path)[0] or ""
-        return kind.startswith("image/") or path.lower().endswith(_RAW) or not Path(path).suffix
-
-    if unread := list(filter(suspect, others)):
+    if unread := [path for path in others if is_unreadable_picture(path) or not Path(path).suffix]:
         message = f"{len(unread)} files are in no format that can be read: {some(unread)}"
         warnings.warn(message, stacklevel=2)

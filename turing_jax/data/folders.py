@@ -1,55 +1,30 @@
 """One reading of a folder: which of its folders are wrappers, splits and classes."""
 
-import functools
 import os
-import re
-import unicodedata
 import warnings
 from collections import defaultdict
 from pathlib import Path
 
 from turing_jax.config import items
 from turing_jax.data.files import ENDINGS, find_pictures, is_clutter, some, warn_of_unread
-from turing_jax.data.listing import Entry, Listing
+from turing_jax.data.formats import container_of, open_file
+from turing_jax.data.listing import Entry, Hints, Listing
+from turing_jax.data.masks import Parts, masks_among
+from turing_jax.data.roles import SPLITS, role_of
 from turing_jax.data.rules import LATEST, RULES
+from turing_jax.data.spellings import composed
 from turing_jax.errors import TuringError
 
-Parts = tuple[str, ...]  # a picture's path below some folder
 Tree = dict[str, list[Parts]]  # each child folder's pictures; under "", the folder's own
 
-# Where several folders could play a role, the earlier word wins.
-_WORDS = {
-    "train": ("training", "train"),
-    "val": ("validation", "valid", "val", "validate", "dev"),
-    "test": ("testing", "test", "evaluation", "eval"),
-    "unused": ("pred", "predict", "prediction", "unlabeled", "unlabelled", "groundtruth"),
-}
-_FILLER = "(?:set|split|data|dataset|images?|imgs?|seg)*"
 _SETTLE = (
     "set data.layout=classes if they are classes, or name the splits, "
     "as in data.layout=train=FOLDER,test=FOLDER"
 )
 
 
-def composed(name: str) -> str:
-    """macOS stores accents decomposed, and other systems composed."""
-    return unicodedata.normalize("NFC", name)
-
-
-@functools.lru_cache(2**16)
-def role_of(name: str, loosely: bool = False) -> tuple[str, int]:
-    """Return the role that a name suggests, or "", and a rank among such names.
-
-    `Train Set` and `seg_train` always suggest one; `cats_train` and `test_tube` only `loosely`.
-    """
-    words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-    for role, stems in _WORDS.items():
-        for rank, stem in enumerate(stems):
-            if re.fullmatch(_FILLER + stem + _FILLER, re.sub(r"[\W\d_]", "", name.lower())):
-                return role, rank + 10 * (name.lower() != stem)
-            if loosely and stem in words:
-                return role, 20
-    return "", 0
+class UnclearLayout(TuringError):
+    """Which pictures are of which class, or split."""
 
 
 def _tree(pictures: list[Parts]) -> Tree:
@@ -105,9 +80,9 @@ def _guessed_roles(tree: Tree, root: Path) -> dict[str, str]:
     if "train" in roles and nested and len(nameless) == 1:
         if nameless[0] in alike:
             return roles
-        raise TuringError(f"{roles['train']} in {root} could be a split or a class; {_SETTLE}")
+        raise UnclearLayout(f"{roles['train']} in {root} could be a split or a class; {_SETTLE}")
     if same or roles.get("train") in alike:
-        raise TuringError(
+        raise UnclearLayout(
             f"{some(sorted(alike))} in {root} hold the same subfolders, so they look like splits, "
             f"but their roles are unclear; {_SETTLE}"
         )
@@ -122,19 +97,49 @@ def _class_then_split(tree: Tree) -> bool:
     return len(classes) > 1 and {"train"} < roles <= {"train", "val", "test"}
 
 
+def _check_one_product(tree: Tree, folder: Path) -> None:
+    """MVTec's download has a folder for each product, whose test pictures are no class's."""
+    products = defaultdict(list)
+    for name, pictures in tree.items():
+        kinds = {role_of(split)[0]: _subfolders(each) for split, each in _tree(pictures).items()}
+        good, tested = kinds.get("train", set()), kinds.get("test", set())
+        if len(good) == 1 and tested - good:
+            products[min(good)].append(name)
+    for names in products.values():
+        if len(names) > 1:
+            raise TuringError(
+                f"{some(names)} each hold good pictures and test defects of their own, and need "
+                f"a model each; give one of them, such as {folder / names[0]}"
+            )
+
+
+def _is_unnamed_dicom(path: str) -> bool:
+    if path.lower().endswith(ENDINGS):
+        return False
+    with open_file(path) as file:
+        return container_of(file) == "DICOM"
+
+
 class _Reader:
     def __init__(self, root: Path, version: int = LATEST) -> None:
-        self.root, self.loose = root, RULES[version].loose_layouts
-        others: list[str] = []
+        self.root, self.rules = root, RULES[version]
+        self.loose, others = self.rules.loose_layouts, list[str]()
         paths = [
-            p for p in find_pictures(root, others) if self.loose or p.lower().endswith(ENDINGS)
+            path
+            for path in find_pictures(root, others)
+            if self.loose or path.lower().endswith(ENDINGS)
+            if self.rules.exported_sets or not _is_unnamed_dicom(path)
         ]
-        self.pictures = [Path(os.path.relpath(path, root)).parts for path in paths]
+        found = [Path(os.path.relpath(path, root)).parts for path in paths]
         warn_of_unread(others)
-        if not self.pictures:
+        if not found:
             raise TuringError(f"{root} holds no pictures")
-        names = [os.path.relpath(path, root) for path in others]
-        self.remarks = [f"passed over, as no pictures: {some(names)}"] if others else []
+        masks = masks_among(root, found) if self.rules.exported_sets else set()
+        self.pictures = [parts for parts in found if parts not in masks]
+        self.of_masks = {name for parts in masks for name in parts[:-1]}
+        names = ["/".join(parts) for parts in sorted(masks)]
+        self.remarks = [f"passed over, as masks: {some(names, 3)}"] if masks else []
+        self.others = list(map(Path, others))
 
     def entry(self, parts: Parts, label: str | None) -> Entry:
         return Entry(str(self.root.joinpath(*parts)), "/".join(parts), label and composed(label))
@@ -147,11 +152,12 @@ class _Reader:
         if wrappers:
             self.remarks.append(f"looked inside {'/'.join(above)}")
         if "" in tree and len(tree) > 1:
-            raise TuringError(
+            raise UnclearLayout(
                 f"{folder / tree[''][0][0]} is in no class folder; move it into one, or away"
             )
         children = (path.name for path in sorted(folder.iterdir()) if path.is_dir())
-        if empty := [name for name in children if name not in tree and not is_clutter(name)]:
+        known = tree.keys() | self.of_masks
+        if empty := [name for name in children if name not in known and not is_clutter(name)]:
             message = f"in {folder}, these hold no pictures, and are no classes: {some(empty, 20)}"
             warnings.warn(message, stacklevel=2)
         return [self.entry((*above, *p), p[0] if p[1:] else None) for p in pictures]
@@ -160,6 +166,8 @@ class _Reader:
         above, pictures = _unwrapped(self.pictures, classes)
         tree = _tree(pictures)
         if layout == "auto":
+            if self.rules.exported_sets:
+                _check_one_product(tree, self.root.joinpath(*above))
             roles = {} if classes & tree.keys() else self.guess(tree)
         else:
             roles = {} if layout == "classes" else _named_roles(tree, layout, self.root)
@@ -184,7 +192,7 @@ class _Reader:
                 stacklevel=2,
             )
         splits = {}
-        for role in sorted(roles, key=list(_WORDS).index):
+        for role in sorted(roles, key=SPLITS.index):
             splits[role] = self.split((*above, roles[role]), tree[roles[role]], classes)
             classes = classes | {str(entry.label) for entry in splits[role]}
         return splits
@@ -202,12 +210,10 @@ class _Reader:
         )
 
 
-def read_folder(
-    root: Path, layout: str = "auto", classes: set[str] | None = None, version: int = LATEST
-) -> Listing:
-    """A folder with the name of one of `classes` is never taken for a wrapper or a split."""
-    reader = _Reader(root, version)
-    return Listing(reader.splits(layout, classes or set()), root, reader.remarks)
+def read_folder(root: Path, hints: Hints) -> Listing:
+    reader = _Reader(root, hints.version)
+    splits = reader.splits(hints.layout, set(hints.classes))
+    return Listing(splits, root, reader.remarks, reader.others)
 
 
 def unlabelled_pictures(root: Path) -> Listing:

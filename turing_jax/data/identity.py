@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data import scans
+from turing_jax.data import formats
 from turing_jax.data.copies import Grouping, firsts, grouped_by, merged, near_copies
-from turing_jax.data.folders import composed, role_of
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.readers import Reader
+from turing_jax.data.roles import role_of
 from turing_jax.data.samples import Samples
+from turing_jax.data.spellings import composed
 from turing_jax.runtime.process import note
 
 Grouper = Callable[[Samples], list[Any]]  # each sample's group, or ""
@@ -41,7 +42,7 @@ def _subfolders(samples: Samples, classes: list[str]) -> list[str]:
 
 
 def _patients(samples: Samples, _: list[str]) -> list[str]:
-    return [scans.patient_of(os.path.join(samples.root or "", name)) for name in samples.names]
+    return [formats.patient_of(os.path.join(samples.root or "", name)) for name in samples.names]
 
 
 def choose_grouper(samples: Samples, classes: list[str]) -> Grouper:
@@ -61,10 +62,11 @@ def choose_grouper(samples: Samples, classes: list[str]) -> Grouper:
 
 
 def _group_keys(samples: Samples, grouper: Grouper) -> list[list[Any]]:
-    """Two ways in which samples belong together. Roboflow calls augmented copies NAME.rf.HASH."""
+    """The ways in which samples belong together. Roboflow calls augmented copies NAME.rf.HASH."""
     exported = matched(samples.names, r"([^/\\]+)\.rf\.\w+\.\w+$").tolist()
     pairs = zip(exported, samples.labels.tolist(), strict=True)
-    return [grouper(samples), [name and (name, label) for name, label in pairs]]
+    frames = matched(samples.names, formats.FRAME).tolist()
+    return [grouper(samples), [name and (name, label) for name, label in pairs], frames]
 
 
 def shares_a_group(samples: Samples, others: Samples, grouper: Grouper) -> np.ndarray:

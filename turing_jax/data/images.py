@@ -2,12 +2,15 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterator
+from itertools import pairwise
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
+from turing_jax.data.formats import FRAME
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.errors import TuringError
 
@@ -124,10 +127,23 @@ def as_labels(array: Any, count: int, name: str) -> np.ndarray:
     if labels.dtype.kind in "SO":
         labels = np.array([_label(value, row, name) for row, value in enumerate(labels)])
     if labels.dtype.kind in "UT":
+        blank = [row for row, label in enumerate(labels.tolist()) if not label.strip()]
+        if blank and not name.endswith("groups"):  # a picture may be in no group
+            raise TuringError(f"{name} has no label at row {blank[0]}, only blank text")
         return np.array(labels.tolist(), str)
     if not np.isfinite(labels).all() or (labels != labels.astype(np.int64)).any():
         raise TuringError(f"{name} must be whole numbers or names")
     return labels.astype(np.int64)
+
+
+def for_each_frame(values: Any, names: Any, count: int, name: str) -> np.ndarray:
+    """`as_labels`, where a file of several frames may have one value for them all."""
+    frames = [re.match(FRAME, each) for each in ([] if names is None else names)]
+    later = [bool(a and b and a[1] == b[1] and int(a[2]) < int(b[2])) for a, b in pairwise(frames)]
+    if any(later) and np.shape(values)[:1] != (count,):
+        files = np.cumsum([0, *np.logical_not(later)])
+        return as_labels(values, files[-1] + 1, name)[files]
+    return as_labels(values, count, name)
 
 
 def channel_moments(images: Images) -> tuple[tuple[float, ...], tuple[float, ...]]:

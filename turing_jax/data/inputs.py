@@ -1,6 +1,5 @@
 """What users hand to `fit`, `predict`, `evaluate` and `calibrate`, as pictures."""
 
-import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from turing_jax.data.arrays import read_numpy
-from turing_jax.data.files import find_pictures, warn_of_unread
+from turing_jax.data.files import find_pictures, is_unreadable_picture, warn_of_unread
+from turing_jax.data.formats import frames_of
 from turing_jax.data.images import as_pixels
 from turing_jax.data.pictures import Item, Shape
 from turing_jax.errors import TuringError
@@ -38,16 +38,34 @@ def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def _frames(path: str) -> list[Input]:
+    try:
+        return [Input(path + frame) for frame in frames_of(path)]
+    except TuringError as error:
+        return [Input(path, error=str(error))]
+
+
+def _in_folder(folder: Path) -> Iterator[Input]:
+    """Whatever is meant as a picture gets an entry, if only for its error."""
+    others: list[str] = []
+    faults: dict[str, str] = {}
+    path = None
+    for path in find_pictures(folder, others, faults):
+        yield from _frames(path)
+    unreadable = list(filter(is_unreadable_picture, others))
+    if not (path or unreadable or faults):
+        raise TuringError(f"{folder} holds no pictures")
+    yield from map(Input, unreadable)
+    yield from (Input(path, error=cause) for path, cause in faults.items())
+    warn_of_unread(path for path in others if not is_unreadable_picture(path))
+
+
 def list_inputs(paths: Iterable[str | os.PathLike[str]], deep: bool = False) -> Iterator[Input]:
     """Expand files, folders, .npy arrays and the test images of .npz files."""
     for path in (Path(os.path.expanduser(each)) for each in paths):
         try:
             if path.is_dir():
-                others: list[str] = []
-                if not any(find_pictures(path)):
-                    raise TuringError(f"{path} holds no pictures")
-                yield from map(Input, find_pictures(path, others))
-                warn_of_unread(others)
+                yield from _in_folder(path)
             elif path.suffix.lower() in (".npy", ".npz"):
                 array = read_numpy(path, ("test_images",))
                 if isinstance(array, dict) and not array:
@@ -56,7 +74,7 @@ def list_inputs(paths: Iterable[str | os.PathLike[str]], deep: bool = False) -> 
                 pixels = as_pixels(array, str(path), deep)
                 yield from (Input(f"{path}[{row}]", pixels, row) for row in range(len(pixels)))
             else:
-                yield Input(str(path))
+                yield from _frames(str(path))
         except (TuringError, OSError) as error:
             yield Input(str(path), error=str(error))
 
@@ -117,8 +135,7 @@ def items_of(inputs: Iterable[Input]) -> list[Item]:
 def files_in(paths: Iterable[str]) -> Iterator[str]:
     """Those named, and the pictures below them. A folder's faults are named when it is read."""
     for path in map(os.path.expanduser, paths):
-        with contextlib.suppress(OSError):
-            yield from find_pictures(Path(path)) if os.path.isdir(path) else [path]
+        yield from find_pictures(Path(path), faults={}) if os.path.isdir(path) else [path]
 
 
 def count_inputs(paths: Iterable[str]) -> int | None:

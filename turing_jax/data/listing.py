@@ -1,6 +1,8 @@
 """Users' pictures before they are decoded: which they are, and the part that each plays."""
 
+import os
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -8,21 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from turing_jax.config import Config, fixed_size
-from turing_jax.data import cache
+from turing_jax.data import cache, table_rows
 from turing_jax.data.decoding import decoded
+from turing_jax.data.depth import Levels, to_eight_bits, used_levels
 from turing_jax.data.files import some
 from turing_jax.data.images import ClassName, Images
 from turing_jax.data.pictures import (
     MOST_STRETCH,
     Item,
-    Levels,
     Preprocessing,
     Shape,
     own_size,
     read_picture,
-    used_levels,
 )
-from turing_jax.data.rules import Rules
+from turing_jax.data.rules import LATEST, RULES, Rules
 from turing_jax.data.samples import Samples
 
 _SAMPLED = 200
@@ -37,11 +38,33 @@ class Entry(NamedTuple):
     group: str = ""
 
 
+class Hints(NamedTuple):
+    """What settles how a folder or a table is read."""
+
+    layout: str = "auto"
+    columns: dict[str, str] = {}  # the headings of path, label, split and group
+    classes: Collection[str] = frozenset()  # a saved model's, which are never taken for splits
+    version: int = LATEST
+
+    @classmethod
+    def of(cls, config: Config, version: int = LATEST) -> "Hints":
+        roles = ("path", "label", "split", "group")
+        columns = {role: config.data[f"{role}_column"] for role in roles}
+        return cls(config.data.layout, columns, version=version)
+
+
 @dataclass(frozen=True)
 class Listing:
     splits: dict[str, list[Entry]]  # under "train", "val" and "test"
     root: Path | None = None  # the folder or the table, where the items are its files
     remarks: list[str] = field(default_factory=list)
+    passed_over: list[Path] = field(default_factory=list)  # a folder's files that are no pictures
+
+    @property
+    def tables(self) -> list[Path]:
+        return [
+            p for p in self.passed_over if p.suffix.lower() in table_rows.ENDINGS and p.is_file()
+        ]
 
     def describe(self) -> str:
         lines = [f"Found in {self.root}:"]
@@ -50,7 +73,10 @@ class Listing:
             classes = [f"{name} {count}" for name, count in counts.items() if name is not None]
             title = role if len(self.splits) > 1 else "all"
             lines.append(f"  {title}: {len(entries)} pictures; {some(classes, 30) or 'no labels'}")
-        return "\n".join(lines + [f"  {remark}" for remark in self.remarks])
+        lines += [f"  {remark}" for remark in self.remarks]
+        if names := [os.path.relpath(path, self.root) for path in self.passed_over]:
+            lines.append(f"  passed over, as no pictures: {some(names)}")
+        return "\n".join(lines)
 
     def read(self, role: str, rule: Preprocessing, cached: bool = False) -> Samples | None:
         if not self.splits.get(role):
@@ -78,14 +104,17 @@ class Survey(NamedTuple):
     levels: Levels | None = None
 
     @classmethod
-    def of(cls, items: list[Item], most: int = _SAMPLED) -> "Survey":
+    def of(cls, items: list[Item], most: int = _SAMPLED, rules: Rules = RULES[LATEST]) -> "Survey":
         sizes, channels, counts = [], 1, np.zeros(2**16, np.int64)
+
+        def counted(values: np.ndarray, _: bool) -> np.ndarray:
+            counts[:] += np.bincount(values.ravel(), minlength=2**16)
+            return to_eight_bits(values)
+
         for item in items[:: -(-len(items) // most)]:
-            picture = read_picture(item, least_side=1)
+            picture = read_picture(item, 1, rules._replace(true_colours=True), counted)
             sizes.append(own_size(picture))
             channels = max(channels, len(picture.getbands()))
-            if picture.mode == "I;16":
-                counts += np.bincount(np.asarray(picture).ravel(), minlength=2**16)
         return cls(np.array(sizes), channels, used_levels(counts) if counts.any() else None)
 
     def model_shape(self, config: Config, rules: Rules, patch: int, listed: bool) -> Shape:

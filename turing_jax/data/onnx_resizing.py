@@ -1,73 +1,134 @@
-"""The resize rule as ONNX nodes. It differs from Pillow's only in rounding."""
+"""A picture's way to the model's size, as ONNX nodes. It differs from Pillow's only in rounding.
+
+Runtimes disagree on `Resize`: OpenVINO ignores its `antialias`. So each axis is multiplied by a
+matrix of the filter's weights, which the graph works out from the picture's size.
+"""
 
 from typing import Any
 
 import numpy as np
 
+from turing_jax.data.colours import NEARLY_WHITE
 from turing_jax.data.pictures import MARGIN_GREY, MOST_STRETCH, Preprocessing
 
 _LUMA = (19595 / 65536, 38470 / 65536, 7471 / 65536)  # Pillow's own weights
+# For each number of channels: where red, green, blue and the opacity are, and if there is one.
+_PLACES = [[0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 1], [0, 1, 2, 0], [0, 1, 2, 3]]
+_HAS_OPACITY = [0, 0, 1, 0, 1]
 
 
-def _box_size(graph: Any, own: str, full: tuple[int, ...]) -> str:
-    """The height and width of `Preprocessing.box`."""
-    frame, own = graph.constant(full, np.float64), graph.cast(own, np.float64)
-    factors = graph.op("Div", frame, own)
-    least = graph.op("ReduceMin", factors)
-    nearly = graph.op("Mul", least, graph.constant(MOST_STRETCH, np.float64))
-    kept = graph.op("Round", graph.op("Mul", own, least))
-    size = graph.op("Where", graph.op("LessOrEqual", factors, nearly), frame, kept)
-    return graph.op("Max", graph.cast(size, np.int64), graph.integers([1]))
+class _Value:
+    """A float32 value of the graph, so that formulas read as such."""
+
+    def __init__(self, graph: Any, name: str) -> None:
+        self.graph, self.name = graph, name
+
+    def op(self, kind: str, *others: Any, **attributes: Any) -> "_Value":
+        """Another input is a value, a name, or numbers."""
+        names = [getattr(each, "name", each) for each in others]
+        names = [n if isinstance(n, str) else self.graph.constant(n, np.float32) for n in names]
+        return _Value(self.graph, self.graph.op(kind, self.name, *names, **attributes))
+
+    def __add__(self, other: Any) -> "_Value":
+        return self.op("Add", other)
+
+    def __sub__(self, other: Any) -> "_Value":
+        return self.op("Sub", other)
+
+    def __mul__(self, other: Any) -> "_Value":
+        return self.op("Mul", other)
+
+    def __truediv__(self, other: Any) -> "_Value":
+        return self.op("Div", other)
+
+    def __lt__(self, other: Any) -> "_Value":
+        """1 or 0."""
+        return self.op("Less", other).as_float()
+
+    def as_float(self) -> "_Value":
+        return _Value(self.graph, self.graph.cast(self.name, np.float32))
+
+    def nearest(self) -> "_Value":
+        return (self + 0.5).op("Floor")
+
+    def levels(self) -> "_Value":
+        return self.nearest().op("Clip", 0, 255)
+
+    def over(self, reduction: str, *axes: int) -> "_Value":
+        return self.op(reduction, self.graph.integers(axes))
+
+    def side(self, axis: int) -> "_Value":
+        """Its length there, as one integer in a list."""
+        return self.op("Shape").op("Gather", self.graph.integers([axis]))
 
 
-def fit_pixels(graph: Any, pixels: str, preprocessing: Preprocessing) -> str:
-    """From grey, RGB or RGBA pictures of any one size, (N, H, W, C), to the model's uint8 input."""
-
-    def number(value: float) -> str:
-        return graph.constant(value, np.float32)
-
-    def rounded(x: str) -> str:
-        nearest = graph.op("Floor", graph.op("Add", x, number(0.5)))
-        return graph.op("Clip", nearest, number(0), number(255))
-
-    x = graph.op("Transpose", graph.cast(pixels, np.float32), perm=[0, 3, 1, 2])
-    if preprocessing.levels:
-        black, white = preprocessing.levels
-        x = rounded(
-            graph.op("Mul", graph.op("Sub", x, number(black)), number(255 / (white - black)))
-        )
-    given = graph.op("Shape", x, start=1, end=2)
-    last = graph.op("Sub", given, graph.integers([1]))
-    # Grey repeats its one channel, and only a second or fourth channel is an opacity.
-    coloured = graph.op("Greater", given, graph.integers([2]))
-    order = graph.op("Where", coloured, graph.integers([0, 1, 2]), graph.integers([0, 0, 0]))
-    has_alpha = graph.op("Equal", graph.op("Mod", given, graph.integers([2])), graph.integers([0]))
-    alpha = graph.op("Where", has_alpha, graph.op("Gather", x, last, axis=1), number(255))
-    darkness = graph.op("Sub", number(255), graph.op("Gather", x, order, axis=1))
-    covered = graph.op("Div", graph.op("Mul", darkness, alpha), number(255))
-    x = rounded(graph.op("Sub", number(255), covered))
-    height, width, channels = preprocessing.shape
-    if channels == 1:
-        weighted = graph.op("Mul", x, graph.constant(np.reshape(_LUMA, (1, 3, 1, 1)), np.float32))
-        x = rounded(graph.op("ReduceSum", weighted, graph.integers([1])))
-    size = full = graph.integers([height, width])
-    if preprocessing.rules.proportions:
-        size = _box_size(graph, graph.op("Shape", x, start=2), preprocessing.shape[:2])
-    across = graph.op("Gather", size, graph.integers([1]))
-    for rest in ([graph.op("Shape", x, start=2, end=3), across], [size]):
-        resized = graph.op(
-            "Resize",
-            *(x, "", "", graph.op("Concat", graph.op("Shape", x, end=2), *rest, axis=0)),
-            mode={"bilinear": "linear", "bicubic": "cubic"}[preprocessing.resize],
-            antialias=1,
-            cubic_coeff_a=-0.5,
-            exclude_outside=1,
-        )
-        x = rounded(resized)
-    spare = graph.op("Sub", full, size)
-    before = graph.op("Div", spare, graph.integers([2]))
-    none, after = graph.integers([0, 0]), graph.op("Sub", spare, before)
-    x = graph.op(
-        "Pad", x, graph.op("Concat", none, before, none, after, axis=0), number(MARGIN_GREY)
+def _opaque(x: _Value, rule: Preprocessing, deep: bool) -> _Value:
+    """From (N, C, H, W), with one to four channels, to three of 8 bits."""
+    graph, count = x.graph, x.side(1).name
+    places = graph.reshape(graph.op("Gather", graph.constant(_PLACES, np.int64), count), [4])
+    colour, opacity = (
+        x.op("Gather", graph.op("Gather", places, graph.integers(which)), axis=1)
+        for which in ([0, 1, 2], [3])
     )
-    return graph.cast(graph.op("Transpose", x, perm=[0, 2, 3, 1]), np.uint8)
+    if deep and rule.levels:
+        black, white = rule.levels
+        colour, opacity = ((colour - black) * 255 / (white - black)).levels(), opacity / 257
+    counts = graph.op("Gather", graph.constant(_HAS_OPACITY, np.float32), count)
+    clear = (opacity * -1 + 255) * counts
+    on_black = colour - colour * clear / 255
+    on_white = (on_black + clear).levels()
+    if not rule.rules.as_shown:
+        return on_white
+    on_black = on_black.levels()
+    blank = on_white.over("ReduceMin", 1, 2, 3) * -1 < 0.5 - NEARLY_WHITE
+    drawn = on_black.over("ReduceMax", 1, 2, 3) * -1 < 0
+    return on_white + (on_black - on_white) * (blank * drawn)
+
+
+def _box(height: _Value, width: _Value, rule: Preprocessing) -> list[_Value]:
+    """The height and width of `Preprocessing.box`."""
+    full_height, full_width = rule.shape[:2]
+    by_height, by_width = width * full_height, height * full_width  # the two factors, times H W
+    most = 10 * MOST_STRETCH if rule.rules.proportions else 1e12
+    sides = []
+    for full, own, other, across in (
+        (full_height, by_height, by_width, width),
+        (full_width, by_width, by_height, height),
+    ):
+        kept = (other / across).nearest().op("Max", 1)
+        sides.append((kept - full) * (other * most < own * 10) + full)
+    return sides
+
+
+def _filter(distance: _Value, name: str) -> _Value:
+    near = distance.op("Clip", 0, 1)
+    if name == "bilinear":
+        return near * -1 + 1
+    far = distance.op("Clip", 1, 2)
+    return (near * 1.5 - 2.5) * near * near + 1 - (((far - 5) * far + 8) * far - 4) * 0.5
+
+
+def _resized(x: _Value, size: _Value, full: int, name: str) -> _Value:
+    """Bring the last axis to `size`, centred in `full` on grey, and swap the last two axes."""
+    graph, count = x.graph, x.side(3)
+    ends = (graph.constant(0, np.int64), graph.reshape(count.name, []), graph.constant(1, np.int64))
+    source = _Value(graph, graph.reshape(graph.op("Range", *ends), [-1, 1])).as_float() + 0.5
+    before = ((size * -1 + full) / 2).op("Floor")
+    wanted = before * -1 + np.arange(full)[None]
+    target, scale = wanted.op("Max", 0).op("Min", size - 1), count.as_float() / size
+    weights = _filter((source - (target + 0.5) * scale).op("Abs") / scale.op("Max", 1), name)
+    inside = (wanted - target).op("Abs") < 0.5
+    x = x.op("MatMul", weights / weights.over("ReduceSum", 0)).levels()
+    return ((x - MARGIN_GREY) * inside + MARGIN_GREY).op("Transpose", perm=[0, 1, 3, 2])
+
+
+def fit_pixels(graph: Any, pixels: str, rule: Preprocessing, deep: bool) -> str:
+    """From grey, RGB or RGBA pictures of any one size, (N, H, W, C), to the model's uint8 input."""
+    x = _opaque(_Value(graph, pixels).as_float().op("Transpose", perm=[0, 3, 1, 2]), rule, deep)
+    full_height, full_width, channels = rule.shape
+    if channels == 1:
+        x = (x * np.reshape(_LUMA, (1, 3, 1, 1))).over("ReduceSum", 1).levels()
+    height, width = _box(x.side(2).as_float(), x.side(3).as_float(), rule)
+    x = _resized(_resized(x, width, full_width, rule.resize), height, full_height, rule.resize)
+    fitted = graph.reshape(x.op("Transpose", perm=[0, 2, 3, 1]).name, [-1, *rule.shape])
+    return graph.cast(fitted, np.uint8)

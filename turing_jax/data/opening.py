@@ -8,21 +8,21 @@ import numpy as np
 
 from turing_jax.config import Config, fixed_size, items, needs_of
 from turing_jax.data import identity
-from turing_jax.data.folders import composed
 from turing_jax.data.images import ClassName, Images
-from turing_jax.data.listing import Listing, Survey
+from turing_jax.data.listing import Hints, Listing, Survey
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.readers import Pictures, Reader
+from turing_jax.data.roles import role_of
 from turing_jax.data.rules import RULES
 from turing_jax.data.samples import Samples, Source
 from turing_jax.data.sources import is_listed, open_listing, open_source
+from turing_jax.data.spellings import GOOD, composed, good_among
 from turing_jax.data.vectors import Vectors, holds_features
 from turing_jax.errors import TuringError
 from turing_jax.models.backbones import backbone_of
 from turing_jax.runtime.process import note
 
 _MOST_CLASSES = 10_000
-ONLY_CLASS = "good"
 
 
 def natural_order(name: ClassName) -> list[ClassName]:
@@ -50,6 +50,9 @@ class _Classes:
 
     def indices(self, samples: Samples, role: str) -> np.ndarray:
         labels = samples.labels.tolist()
+        if len(self.index) == 1 and isinstance(only := next(iter(self.index)), str):
+            good = good_among(map(str, labels), only)
+            labels = [good.get(label, label) for label in labels]
         # Beside one class of good examples, any other class is a kind of defect.
         if (odd := set(labels) - self.index.keys()) and len(self.index) > 1:
             raise TuringError(f"the {role} images have a class {min(odd)!r} that training lacks")
@@ -84,7 +87,7 @@ def _open(config: Config, source: Source | Listing | None, version: int) -> Sour
     """Whatever can be refused from a few pictures is, before the others are decoded."""
     data = config.data
     if source is None and is_listed(data.name):
-        source = open_listing(data.name, data.layout, version=version)
+        source = open_listing(data.name, Hints.of(config, version))
         note(source.describe())
     if source is None and holds_features(data.name):
         return Vectors.source(data.name)
@@ -95,8 +98,15 @@ def _open(config: Config, source: Source | Listing | None, version: int) -> Sour
     if not (entries := source.splits.get("train")):
         raise TuringError(f"{data.name} has no training images, only a val or test split")
     _check_class_count(len({entry.label for entry in entries}), config)
-    reader = _reader(config, Survey.of([entry.item for entry in entries]), version, listed=True)
+    survey = Survey.of([entry.item for entry in entries], rules=RULES[version])
+    reader = _reader(config, survey, version, listed=True)
     return Source(partial(source.read, rule=reader, cached=True), reader=reader)
+
+
+def _only_class(train: Samples) -> str:
+    """The name of the pictures' folder, unless that is a split's."""
+    name = train.root and composed((train.root / train.names[0]).parent.resolve().name)
+    return name if name and not role_of(name)[0] else GOOD
 
 
 def read_parts(
@@ -107,7 +117,8 @@ def read_parts(
     data, reader = config.data, source.reader
     parts = {role: found for role in ("train", "val", "test") if (found := source.read(role))}
     if "train" in parts and parts["train"].labels is None and needs_of(config).classes == 1:
-        parts["train"] = parts["train"].but(labels=np.full(len(parts["train"]), ONLY_CLASS))
+        name = _only_class(parts["train"]) if RULES[version].exported_sets else GOOD
+        parts["train"] = parts["train"].but(labels=np.full(len(parts["train"]), name))
     if "train" not in parts or parts["train"].labels is None:
         raise TuringError(f"{data.name} has no training images with labels")
     if reader is None:

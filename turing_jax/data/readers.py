@@ -1,5 +1,6 @@
 """From whatever users hand to a model to its `Samples`, and the reader of pictures."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -9,9 +10,11 @@ import numpy as np
 
 from turing_jax.data import sketches
 from turing_jax.data.decoding import decoded, try_decoding
-from turing_jax.data.folders import unlabelled_pictures
-from turing_jax.data.images import Images, as_labels
+from turing_jax.data.exported import frame_by_frame
+from turing_jax.data.folders import UnclearLayout, unlabelled_pictures
+from turing_jax.data.images import Images, for_each_frame
 from turing_jax.data.inputs import Input, as_inputs, is_path, items_of
+from turing_jax.data.listing import Hints
 from turing_jax.data.onnx_resizing import fit_pixels
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.samples import Samples
@@ -30,7 +33,7 @@ class Reader:
         """Yield `size` at a time, and at least once. What cannot be read has an error."""
         raise NotImplementedError
 
-    def _whole(self, given: Any, role: str, classes: set[str]) -> Samples | None:
+    def _whole(self, given: Any, role: str, hints: Hints) -> Samples | None:
         raise NotImplementedError
 
     def read(
@@ -39,18 +42,19 @@ class Reader:
         labels: Any = None,
         groups: Any = None,
         role: str = "test",
-        classes: Any = (),
+        hints: Hints | None = None,
     ) -> Samples:
         """Read all, or name what cannot be. Of a set that is split, `role` or else the test split.
 
-        The roles "val" and "strays" need no labels. `classes` are never taken for splits.
+        The roles "val" and "strays" need no labels.
         """
-        samples = self._whole(given, role if labels is None else "", set(classes))
+        samples = self._whole(given, role if labels is None else "", hints or Hints())
         if not samples:
             raise TuringError("there are no images" + f" in {given}" * is_path(given))
         for name, column in {"labels": labels, "groups": groups}.items():
             if column is not None:
-                samples = samples.but(**{name: as_labels(column, len(samples), name)})
+                column = for_each_frame(column, samples.names, len(samples), name)
+                samples = samples.but(**{name: column})
         return samples
 
     def sketches(self, samples: Samples) -> np.ndarray:
@@ -61,13 +65,17 @@ class Reader:
         """How far apart, in one view, near-copies can be."""
         raise NotImplementedError
 
-    def onnx_input(self, any_size: bool) -> tuple[type, tuple[Any, ...]]:
+    def onnx_input(self, deep: bool) -> tuple[type, tuple[Any, ...]]:
         """The type and the shape of one sample, as an exported graph takes it."""
         return self.dtype, self.shape
 
-    def onnx_fitted(self, graph: Any) -> str:
-        """Add what brings an input of any size to the model's, and return that value."""
+    def onnx_fitted(self, graph: Any, deep: bool) -> str:
+        """Add what brings that input to the model's, and return that value."""
         return self.input_name
+
+    def probe(self, deep: bool) -> np.ndarray:
+        """One made-up sample for an exported graph, which tells nothing of the training data."""
+        return np.random.default_rng(0).standard_normal((1, *self.shape)).round(2).astype("f4")
 
     def facts(self) -> dict[str, Any]:
         """What a program that feeds the exported model must know."""
@@ -102,9 +110,9 @@ class Pictures(Preprocessing, Reader):
         while chunk := list(islice(remaining, size)):
             yield self._decoded(chunk)
 
-    def _whole(self, given: Any, role: str, classes: set[str]) -> Samples | None:
+    def _whole(self, given: Any, role: str, hints: Hints) -> Samples | None:
         if is_path(given) and role and is_listed(str(given)):
-            return self._listed(str(given), role, classes)
+            return self._listed(str(given), role, hints)
         if is_path(given) and role:
             return self._named(str(given), role)
         if not (inputs := list(self._inputs(given))):
@@ -120,15 +128,15 @@ class Pictures(Preprocessing, Reader):
         labels = np.array(named)[found.labels] if named else found.labels
         return found.but(images=Images(found.images.pixels, self), labels=labels)
 
-    def _listed(self, name: str, role: str, classes: set[str]) -> Samples | None:
+    def _listed(self, name: str, role: str, hints: Hints) -> Samples | None:
         if role == "strays" and is_folder(name):
-            return unlabelled_pictures(local_path(name)).read("test", self)
+            return frame_by_frame(unlabelled_pictures(local_path(name))).read("test", self)
         try:
-            listing = open_listing(name, classes=classes)
-        except TuringError:
-            if role != "val" or not is_folder(name):
+            listing = open_listing(name, hints)
+        except UnclearLayout:
+            if role != "val":
                 raise
-            listing = unlabelled_pictures(local_path(name))
+            listing = frame_by_frame(unlabelled_pictures(local_path(name)))
         note(listing.describe())
         role = next(each for each in (role, "test", "val", "train") if each in listing.splits)
         if len(listing.splits) > 1:
@@ -147,14 +155,24 @@ class Pictures(Preprocessing, Reader):
     def farthest(self, view: np.ndarray, labels: np.ndarray) -> float:
         return sketches.FARTHEST
 
-    def onnx_input(self, any_size: bool) -> tuple[type, tuple[Any, ...]]:
-        own = np.uint16 if self.levels else np.uint8, ("height", "width", "channels")
-        return own if any_size else super().onnx_input(any_size)
+    def onnx_input(self, deep: bool) -> tuple[type, tuple[Any, ...]]:
+        return np.uint16 if deep and self.levels else np.uint8, ("height", "width", "channels")
 
-    def onnx_fitted(self, graph: Any) -> str:
-        return fit_pixels(graph, self.input_name, self)
+    def onnx_fitted(self, graph: Any, deep: bool) -> str:
+        return fit_pixels(graph, self.input_name, self, deep)
+
+    def probe(self, deep: bool) -> np.ndarray:
+        black, white = deep and self.levels or (0, 255)
+        # Enlarging by a power of two is exact, so the graph rounds as Pillow does.
+        factor = math.gcd(*self.shape[:2], 8 if min(self.shape[:2]) >= 64 else 2)
+        down, across = np.ogrid[: self.shape[0] // factor, : self.shape[1] // factor]
+        waves = np.sin(down[..., None] / [2, 3, 5] + across[..., None] / [7, 4, 3])
+        return np.round(black + (white - black) * (0.5 + 0.4 * waves[None])).astype(
+            self.onnx_input(deep)[0]
+        )
 
     def facts(self) -> dict[str, Any]:
         kept = "keep the proportions, centre it on grey 128"
         rule = kept if self.rules.proportions else "stretch the whole picture"
-        return {"resize": f"{rule}, {self.resize} with antialiasing", "levels": self.levels}
+        resize = f"{rule}, {self.resize} with antialiasing"
+        return {"channels": "RGB", "shape": self.shape, "resize": resize, "levels": self.levels}

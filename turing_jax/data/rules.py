@@ -14,10 +14,13 @@ class Rules(NamedTuple):
     copies: bool = False  # copies and named groups are never split
     apart: bool = False  # so are augmented ones; contradictions and overlap are set aside
     proportions: bool = False  # pictures are padded, not stretched
+    as_shown: bool = False  # DICOM, profiles, deep colour and white drawings, as viewers show them
+    exported_sets: bool = False  # a folder's tables, masks and frames; one spelling for a class
+    own_moments: bool = False  # the normalisation is read from beside the weights
 
 
 # Formats 1 and 2 recognise their images by version 1, and read them by version 2.
 RULES = {1: Rules(), 2: Rules(true_colours=True)}
 RULES[3] = Rules(True, True, True, True, True)
-RULES[4] = RULES[3]._replace(apart=True, proportions=True)
+RULES[4] = Rules(*[True] * len(Rules._fields))
 LATEST = max(RULES)

@@ -3,45 +3,47 @@
 from pathlib import Path
 
 from turing_jax.config import suggestion
-from turing_jax.data import builtin, published
+from turing_jax.data import builtin, published, table_rows
 from turing_jax.data.arrays import read_array_file
-from turing_jax.data.folders import read_folder
-from turing_jax.data.label_tables import read_table
-from turing_jax.data.listing import Listing
+from turing_jax.data.exported import read_listing
+from turing_jax.data.files import find_pictures
+from turing_jax.data.listing import Hints, Listing
 from turing_jax.data.pictures import Preprocessing
-from turing_jax.data.rules import LATEST
 from turing_jax.data.samples import Source
 from turing_jax.data.tfds import tfds_source
 from turing_jax.errors import TuringError
 
 NAMED = builtin.SOURCES | published.SOURCES
+_PUBLIC = "public:"
+NAMED |= {_PUBLIC + name: source for name, source in NAMED.items()}
 
 
 def is_folder(name: str) -> bool:
-    """A known name wins over a folder of that name; write ./cifar10 for the folder."""
     return name not in NAMED and Path(name).expanduser().is_dir()
 
 
 def is_listed(name: str) -> bool:
     """Whether this is a folder of pictures, or a table that names some."""
-    return is_folder(name) or Path(name).suffix.lower() in (".csv", ".tsv")
+    return is_folder(name) or Path(name).suffix.lower() in table_rows.ENDINGS
 
 
 def is_published(name: str) -> bool:
     return name in NAMED or name.split(":")[0] in ("tfds", *published.CORRUPTED)
 
 
-def open_listing(
-    name: str, layout: str = "auto", classes: set[str] | None = None, version: int = LATEST
-) -> Listing:
-    path = Path(name).expanduser()
-    return read_folder(path, layout, classes, version) if path.is_dir() else read_table(path)
+def open_listing(name: str, hints: Hints) -> Listing:
+    return read_listing(Path(name).expanduser(), hints)
 
 
 def open_source(name: str, resizing: Preprocessing | None = None) -> Source:
     """Open any source that is not listed."""
     path = Path(name).expanduser()
     if name in NAMED:
+        if path.is_dir() and any(find_pictures(path, faults={})):
+            raise TuringError(
+                f"{name} is both a public data set and a folder here; write ./{name} for the "
+                f"folder, or {_PUBLIC}{name} for the data set"
+            )
         return NAMED[name]
     if name.startswith("tfds:"):
         return tfds_source(name.removeprefix("tfds:"), resizing)

@@ -10,6 +10,7 @@ import numpy as np
 from turing_jax.data.arrays import read_numpy
 from turing_jax.data.images import Images, as_labels
 from turing_jax.data.inputs import is_path
+from turing_jax.data.listing import Hints
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples, Source
 from turing_jax.errors import TuringError
@@ -102,7 +103,7 @@ class Vectors(Reader):
             for start in range(0, max(1, len(samples)), size):
                 yield samples.select(slice(start, start + size))
 
-    def _whole(self, given: Any, role: str, classes: set[str]) -> Samples | None:
+    def _whole(self, given: Any, role: str, hints: Hints) -> Samples | None:
         first, *others = self._each(given)
         if not (samples := sum(others, first)):
             return None

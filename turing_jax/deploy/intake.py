@@ -8,9 +8,10 @@ import numpy as np
 
 from turing_jax.data import identity
 from turing_jax.data.files import some
-from turing_jax.data.folders import composed
 from turing_jax.data.ledger import Ledger
+from turing_jax.data.listing import Hints
 from turing_jax.data.samples import Samples
+from turing_jax.data.spellings import among, composed, good_among
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.posthoc.neighbours import unit
@@ -41,10 +42,15 @@ def take(
     """Return them with their classes' indices, and the count of each class that the model lacks."""
     reader, pattern = model.description.reader, model.description.config.data.groups
     classes = [composed(str(name)) for name in model.description.class_names]
-    samples, unknown = reader.read(images, labels, groups, role, classes), Counter[str]()
+    hints = Hints.of(model.description.config)._replace(layout="auto", classes=set(classes))
+    samples, unknown = reader.read(images, labels, groups, role, hints), Counter[str]()
     if samples.labels is not None:
-        index = {name: at for at, name in enumerate(classes)}
         names = [composed(str(n)) for n in samples.labels.tolist()]
+        places = {name: at for at, name in enumerate(classes)}
+        matched = among(set(names), hints.classes)
+        if role == "test" and not classes[1:]:
+            matched = good_among(names, classes[0])
+        index = {name: places[known] for name, known in matched.items()}
         unknown.update(name for name in names if name not in index)
         samples = samples.but(labels=np.array([index.get(name, UNKNOWN) for name in names]))
     elif not classes[1:]:

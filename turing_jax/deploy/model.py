@@ -112,13 +112,14 @@ class Model(Contents):
         error_rate: float | None = None,
         coverage: float | None = None,
         any_size: bool = False,
+        portable: bool = False,
     ) -> None:
-        """Write one ONNX file that holds these rates. With `any_size` it resizes by itself."""
+        """Write one ONNX file that holds these rates, with the flags of `turing export`."""
         check_output(local_path(path), self.home)
         limits = thresholds(
             self.scorer.verdict, len(self.class_names), false_alarm_rate, error_rate, coverage
         )
-        export_onnx(self, local_path(path), limits, any_size)
+        export_onnx(self, local_path(path), limits, any_size, portable)
 
     def evaluate(
         self,
@@ -196,6 +197,16 @@ class Model(Contents):
         )
         run = self._explained if explain and self.nearest else self._verdicts
         return (self._judge(run(each.images), each, limits) for each in self._chunks(inputs))
+
+    def seems_bgr(self, inputs: Any) -> bool:
+        """Whether the first of these look ordinary, and far more so, with red and blue swapped."""
+        samples = next(self.description.reader.stream(inputs, DEFAULT_BATCH_SIZE))
+        pixels = samples.images[samples.errors == ""]
+        if pixels.shape[3:] != (3,) or not len(pixels):
+            return False
+        given, swapped = self.predict(pixels), self.predict(pixels[..., ::-1])
+        calmer = (swapped.uncertainty < given.uncertainty).mean()
+        return calmer > 0.8 and swapped.flagged.mean() < max(0.25, 2 * self.false_alarm_rate)
 
     def _judge(self, found: Batch, samples: Samples, limits: Thresholds) -> Prediction:
         reasons = self.scorer.verdict.reasons

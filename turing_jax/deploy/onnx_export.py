@@ -9,8 +9,9 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.deploy.decisions import DECISIONS, Thresholds
+from turing_jax.deploy.onnx_probe import check_probe, probe_of
 from turing_jax.deploy.saved_model import Contents
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, missing_extra
 from turing_jax.methods.base import Method
 from turing_jax.posthoc.verdict import SCORE
 from turing_jax.runtime.storage import replacing
@@ -18,13 +19,15 @@ from turing_jax.runtime.storage import replacing
 OUTPUTS = ("prediction", "confidence", "uncertainty", "p_value", "flagged", "reason")
 
 
-def export_onnx(model: Contents, path: Path, limits: Thresholds, any_size: bool) -> None:
+def export_onnx(
+    model: Contents, path: Path, limits: Thresholds, any_size: bool, portable: bool
+) -> None:
     try:
         import onnx
 
         from turing_jax.deploy.onnx_graph import convert, graph
     except ImportError as error:
-        raise TuringError("exporting needs the onnx package: pip install onnx") from error
+        raise TuringError(missing_extra("exporting", "onnx")) from error
 
     description, scorer = model.description, nnx.clone(model.scorer)
     if description.dtype == "bfloat16":
@@ -46,23 +49,26 @@ def export_onnx(model: Contents, path: Path, limits: Thresholds, any_size: bool)
 
     reader = description.reader
     like, nodes = jax.ShapeDtypeStruct(reader.shape, reader.dtype), graph.Graph(reader.input_name)
-    x = reader.onnx_fitted(nodes) if any_size else reader.input_name
+    x = reader.onnx_fitted(nodes, deep=any_size)
     outputs = dict(zip(names, convert.emit(nodes, verdict, x, like), strict=True))
-    if accepting:
+    if accepting and not portable:
         words = nodes.constant(np.array(DECISIONS, object))
         chosen = nodes.op("Gather", words, nodes.cast(outputs.pop("accepted")[0], np.int64))
         outputs["decision"] = chosen, np.empty(0, object)
     exported = convert.finish(
         nodes, convert.declare(reader.input_name, *reader.onnx_input(any_size)), outputs
     )
+    probe = probe_of(reader, any_size, lambda x: verdict(x)[names.index("uncertainty")])
     facts = {
         "class_names": description.class_names,
         "reasons": scorer.verdict.reasons,
         "false_alarm_rate": limits.false_alarm_rate,
         "id": model.id,
         **reader.facts(),
+        "probe": probe,
     }
     onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in facts.items()})
     onnx.checker.check_model(exported)
+    check_probe(content := exported.SerializeToString(), probe)
     with replacing(path) as scratch:
-        scratch.write_bytes(exported.SerializeToString())
+        scratch.write_bytes(content)

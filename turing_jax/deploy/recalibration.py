@@ -10,9 +10,11 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.data.files import some
+from turing_jax.data.images import ClassName
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
+from turing_jax.data.spellings import GOOD
 from turing_jax.deploy.intake import UNKNOWN, UNLABELLED, take, warn_of_unknown
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
@@ -83,16 +85,25 @@ def _warn_if_far_off(verdict: Verdict, held: Held) -> None:
         )
 
 
+def _check_all_good(samples: Samples, unknown: dict[str, int], only_class: ClassName) -> None:
+    """Of several folders, only MVTec's layout settles which one is good."""
+    known = [only_class] if (samples.labels != UNKNOWN).any() else []
+    if unknown and known == [GOOD]:
+        return
+    parents = {str(PurePath(name).parent) for name in samples.names}
+    folders = sorted({*unknown, *map(str, known)} if unknown else parents)
+    if 1 < len(folders) < _FEWEST_SUBFOLDERS:
+        raise TuringError(
+            f"{some(folders)} may hold defects, which would become ordinary; give the folder "
+            "of good images alone"
+        )
+
+
 def _ordinary(model: Contents, images: Any, labels: Any, groups: Any, ledger: Ledger) -> Samples:
     samples, unknown = take(model, images, labels, groups, "val", ledger)
     one_class, foreign = not model.description.class_names[1:], (samples.labels == UNKNOWN).all()
-    if labels is None and (foreign or not unknown):
-        folders = sorted(unknown or {str(PurePath(name).parent) for name in samples.names})
-        if one_class and 1 < len(folders) < _FEWEST_SUBFOLDERS:
-            raise TuringError(
-                f"{some(folders)} may hold defects, which would become ordinary; give the folder "
-                "of good images alone"
-            )
+    if labels is None and one_class:
+        _check_all_good(samples, unknown, model.description.class_names[0])
     if labels is None and foreign:
         note("None of these folders is a class of the model, so they are taken as unlabelled")
         return samples.but(labels=np.full(len(samples), 0 if one_class else UNLABELLED))
@@ -124,5 +135,9 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any) -> Model:
     if samples.labels[0] == UNLABELLED:  # the old site's guarantees would be a false promise here
         note("Without labels, the new model offers no --error-rate and no --coverage")
     return replace(
-        model, scorer=scorer, seen=model.seen.joined(Seen.of(held.samples)), set_aside=ledger
+        model,
+        scorer=scorer,
+        seen=model.seen.joined(Seen.of(held.samples)),
+        set_aside=ledger,
+        saved_id="",
     )

@@ -59,6 +59,7 @@ class Contents:
     seen: Seen
     origin: dict[str, str] = field(default_factory=dict)  # digests of what it was made from
     fingerprinted: bool = True  # false if it was trained before `seen` was kept
+    saved_id: str = ""  # kept, since a later release has settings that its digest did not
     # These three are not saved.
     nearest: list[str] = field(default_factory=list)  # the names behind the output `nearest`
     set_aside: Ledger = field(default_factory=Ledger)  # by the call that made it
@@ -78,6 +79,8 @@ class Contents:
     @cached_property
     def id(self) -> str:
         """From all that decides its answers, so the same wherever it is saved."""
+        if self.saved_id:
+            return self.saved_id
         settings = fitting_settings(public(self.description.config))
         arrays = arrays_digest(self.scorer), hashlib.sha256(self.seen.hashes.tobytes()).hexdigest()
         return _seal(self.record() | {"settings": settings, "arrays": arrays})[:16]
@@ -123,9 +126,7 @@ def _filling(folder: Path) -> Iterator[Path]:
         (new := scratch / "model").mkdir()
         yield new
         flush(new)
-        if not folder.exists():
-            new.rename(folder.resolve())
-            return
+        folder.resolve().mkdir(exist_ok=True)  # not by renaming, which a flat bucket refuses
         for name in _FILES:
             if (new / name).exists():
                 (new / name).replace(folder / name)
@@ -230,5 +231,12 @@ def load_contents(path: Path, backbone: nnx.Module | None = None) -> Contents:
             nearest = names["nearest"]
     origin = {key: record[key] for key in _ORIGIN if key in record}
     return Contents(
-        description, scorer, seen, origin, record["fingerprinted"], nearest, home=folder.absolute()
+        description,
+        scorer,
+        seen,
+        origin,
+        record["fingerprinted"],
+        record.get("id", ""),
+        nearest,
+        home=folder.absolute(),
     )

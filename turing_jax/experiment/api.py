@@ -12,9 +12,9 @@ from flax import nnx
 from turing_jax.config import SOLVED, Config, base_config, load_config, override, public, validate
 from turing_jax.data.arrays import array_source
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.images import as_labels, as_pixels
+from turing_jax.data.images import as_pixels, for_each_frame
 from turing_jax.data.inputs import as_inputs, is_array, is_path, items_of
-from turing_jax.data.listing import Entry, Listing, Survey
+from turing_jax.data.listing import Entry, Hints, Listing, Survey
 from turing_jax.data.samples import Source
 from turing_jax.data.sources import open_listing
 from turing_jax.data.vectors import Vectors
@@ -61,21 +61,22 @@ def _entries(images: Any, labels: Any, groups: Any, deep: bool) -> list[Entry]:
     given = list(as_inputs(images, deep=deep))
     if not given:
         raise TuringError("there are no images")
+    paths, count = [each.path for each in given], len(given)
     columns = [
-        [default] * len(given) if values is None else as_labels(values, len(given), name).tolist()
+        [default] * count if values is None else for_each_frame(values, paths, count, name).tolist()
         for name, values, default in (("labels", labels, None), ("groups", groups, ""))
     ]
-    return list(map(Entry, items_of(given), [each.path for each in given], *columns))
+    return list(map(Entry, items_of(given), paths, *columns))
 
 
 def _source(
-    images: Any, labels: Any, test: Any, groups: Any, layout: str
+    images: Any, labels: Any, test: Any, groups: Any, hints: Hints
 ) -> tuple[Source | Listing, tuple[int, ...]]:
     """Return the images as a source, and their typical shape."""
     if is_path(images) and labels is None:
         if test is not None or groups is not None:
             raise TuringError("a folder or a table brings its own test split and groups")
-        listing = open_listing(os.fspath(images), layout)
+        listing = open_listing(os.fspath(images), hints)
         note(listing.describe())
     elif (pixels := _as_one_array(images)) is not None and (
         test is None or _as_one_array(test[0]) is not None
@@ -111,8 +112,8 @@ def fit(
     one of `groups` are never split. With a `workdir`, the run can be continued, and its metrics and
     report are kept.
     """
-    layout = override(base_config(), settings or {}).data.layout
-    source, shape = _source(images, labels, test, groups, layout)
+    hints = Hints.of(override(base_config(), settings or {}))
+    source, shape = _source(images, labels, test, groups, hints)
     recipe = load_config(config) if config else _from_scratch(*shape[:2])
     name = os.fspath(images) if is_path(images) else "arrays"
     recipe = override(recipe, {"data.name": name, "data.ood": ""})

@@ -1,7 +1,7 @@
 """What the stages of one run hand to each other."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from flax import nnx
 
@@ -9,7 +9,14 @@ from turing_jax.config import Config
 from turing_jax.data.dataset import Dataset
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.run_folder import RunFolder
+from turing_jax.models.weight_files import Moments
 from turing_jax.scoring.description import Description
+
+
+class Pretrained(NamedTuple):
+    sha256: str
+    revision: str  # on Hugging Face
+    moments: Moments | None  # None where they are the training images'
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class Job:
     backbone: nnx.Module | None
     members: list[Contents]
     origin: dict[str, str]  # digests of what the model is made from
+    weights: Pretrained
 
     @property
     def config(self) -> Config:
@@ -30,5 +38,7 @@ class Job:
         """What config.json holds beside the settings."""
         return self.origin | {
             "source_sha256": self.dataset.source_digest,
+            "backbone_revision": self.weights.revision,
+            "backbone_moments": self.weights.moments,
             "probe": self.description.probe,
         }

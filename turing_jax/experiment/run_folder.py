@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from filelock import FileLock, Timeout
 
 from turing_jax.config import Config, base_config, needs_of, override, training_settings
 from turing_jax.data.rules import LATEST
@@ -17,6 +16,7 @@ from turing_jax.deploy.migrations import stored_config
 from turing_jax.deploy.saved_model import FORMAT_VERSION, NAMES, RECORD
 from turing_jax.errors import TuringError
 from turing_jax.runtime.devices import is_writer, largest_over_processes
+from turing_jax.runtime.ownership import check_renaming, owning
 from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import (
     clear_scratch,
@@ -103,22 +103,21 @@ class RunFolder:
         return figures if current and figures.get("files_sha256") == self.checksums() else None
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Where the file system has `flock`, the lock goes with its holder, however that dies."""
+    def locked(self, for_checkpoints: bool = False) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            taken, lock = False, self.path / ".lock"
+            refusal = None
             if is_writer():
                 try:
-                    stack.enter_context(FileLock(lock, timeout=0))
+                    stack.enter_context(owning(self.path))
                     clear_scratch(self.path)
                     clear_scratch(self.model)
-                except Timeout:
-                    taken = True
-            if largest_over_processes(taken)[0]:
-                raise TuringError(
-                    f"{self.path} is in use by another process; if that one is dead, delete {lock}"
-                )
+                    if for_checkpoints:
+                        check_renaming(self.path)
+                except TuringError as error:
+                    refusal = error
+            if largest_over_processes(refusal is not None)[0]:
+                raise refusal or TuringError(f"process 0 cannot use {self.path}, and says why")
             yield
 
     def check(self, config: Config, facts: dict[str, Any] | None = None) -> None:

@@ -22,15 +22,15 @@ from turing_jax.deploy import saved_model
 from turing_jax.deploy.migrations import stored_config
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results
-from turing_jax.experiment.job import Job
+from turing_jax.experiment.job import Job, Pretrained
 from turing_jax.experiment.members import load_members, members_digest, unseen_by_members
 from turing_jax.experiment.run_folder import RunFolder, trains
 from turing_jax.methods import method_class
 from turing_jax.methods.base import stage_shapes
 from turing_jax.models import own_backbone
-from turing_jax.models.backbones import backbone_of, weights_name
-from turing_jax.models.pretrained import find_weights
+from turing_jax.models.backbones import backbone_of, moments_of, weights_name
 from turing_jax.models.state import arrays_digest
+from turing_jax.models.weight_files import Moments, find_weights, revision_of
 from turing_jax.posthoc import detectors
 from turing_jax.runtime import heap
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
@@ -55,23 +55,39 @@ def _checked(config: Config) -> Config:
     return config
 
 
-def _weights_digest(config: Config, folder: RunFolder, backbone: nnx.Module | None) -> str:
+def _pretrained(
+    config: Config, folder: RunFolder, backbone: nnx.Module | None, rules: Rules
+) -> Pretrained:
     """Of a backbone that is given. A run that has trained on one no longer needs to find it."""
+    row, stored = backbone_of(config), folder.stored()
+    moments = (row.mean, row.std) if config.model.pretrained and rules.published_moments else None
     if config.ensemble.members or not config.model.pretrained:
-        return arrays_digest(backbone) if backbone is not None and config.model.freeze else ""
+        checksum = arrays_digest(backbone) if backbone is not None and config.model.freeze else ""
+        return Pretrained(checksum, "", moments)
     begun = trains(config) and (folder.has_model or folder.checkpoints.exists())
+    if begun and stored.get("backbone_moments"):
+        moments = tuple(map(tuple, stored["backbone_moments"]))  # type: ignore[assignment]
     if begun and not Path(config.model.pretrained).expanduser().exists():
-        return folder.stored().get("backbone_sha256", "")
-    return sha256(find_weights(weights_name(config)))
+        checksum, revision = (stored.get(f"backbone_{key}", "") for key in ("sha256", "revision"))
+        return Pretrained(checksum, revision, moments)
+    name = weights_name(config)
+    checksum = sha256(find_weights(name))
+    if rules.own_moments and not begun:
+        moments = moments_of(config, checksum)
+    return Pretrained(checksum, revision_of(name), moments)
 
 
 def _describe(
-    config: Config, dataset: Dataset, rules: Rules, backbone: nnx.Module | None
+    config: Config,
+    dataset: Dataset,
+    rules: Rules,
+    backbone: nnx.Module | None,
+    moments: Moments | None,
 ) -> Description:
     row, shape = backbone_of(config), dataset.reader.shape
     description = Description(config, dataset.class_names, dataset.reader)
-    if config.model.pretrained and rules.published_moments:
-        description = replace(description, mean=row.mean, std=row.std)
+    if moments:
+        description = replace(description, mean=moments[0], std=moments[1])
     elif row.build or backbone is not None:
         mean, std = channel_moments(dataset.train.images)
         description = replace(description, mean=mean, std=std)
@@ -89,7 +105,7 @@ def _inputs_digest(job: Job, ood: dict[str, list[OodPart]]) -> str:
     sets = [test, *(part.samples for parts in ood.values() for part in parts)]
     names = [each.names.tolist() for each in (dataset.train, dataset.holdout, test)]
     tested = test.labels.tolist(), test.groups.tolist(), [each.images.digest() for each in sets]
-    made_from = saved_model.FORMAT_VERSION, job.origin, list(dataset.ledger)
+    made_from = saved_model.FORMAT_VERSION, job.origin, job.weights.moments, list(dataset.ledger)
     return digest((settings.evaluation_settings(job.config), made_from, names, tested))
 
 
@@ -142,20 +158,23 @@ def _job(
 ) -> Job:
     config, members = load_members(folder.with_its_flips(config))
     folder.check(config)
-    weights = _weights_digest(config, folder, backbone)
     version = folder.rules_version(config)
     version = members[0].description.reader.record()["version"] if members else version
+    weights = _pretrained(config, folder, backbone, RULES[version])
     dataset = load_dataset(config, source, version)
     if members:
         dataset = unseen_by_members(dataset, config, members)
     data_digest = dataset.digest
     if version == 2 and trains(config) and data_digest != folder.stored()["data_sha256"]:
         data_digest = load_dataset(config, source, version=1).digest
-    description = _describe(config, dataset, RULES[version], backbone)
+    if members and weights.moments:
+        first = members[0].description
+        weights = weights._replace(moments=(first.mean, first.std))
+    description = _describe(config, dataset, RULES[version], backbone, weights.moments)
     groups = [each.groups.tolist() for each in (dataset.train, dataset.holdout, dataset.ordinary)]
     origin = {"data_sha256": data_digest, "groups_sha256": digest(groups)}
-    origin |= {"members_sha256": members_digest(members), "backbone_sha256": weights}
-    return Job(description, dataset, folder, backbone, members, origin)
+    origin |= {"members_sha256": members_digest(members), "backbone_sha256": weights.sha256}
+    return Job(description, dataset, folder, backbone, members, origin, weights)
 
 
 def run(
@@ -170,7 +189,7 @@ def run(
     job = _job(_checked(config), folder, source, backbone)
     config, ood = job.config, load_ood(job.config, job.dataset)
     inputs_digest = _inputs_digest(job, ood)
-    with folder.locked():
+    with folder.locked(trains(config)):
         folder.check(config, job.facts)
         own_backbone.check_probe(folder.stored().get("probe"), job.description.probe, folder.path)
         has_network, current = _stored_model(job)

@@ -10,12 +10,13 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from turing_jax.config import Config, suggestion
+from turing_jax.config import Config, numbers, suggestion
 from turing_jax.errors import TuringError
 from turing_jax.models import resnet, vit
 from turing_jax.models.convolution import Maps
 from turing_jax.models.mlp import MLP
-from turing_jax.models.pretrained import Weights, load_pretrained, load_vit, read_weights
+from turing_jax.models.pretrained import load_pretrained, load_vit
+from turing_jax.models.weight_files import PINS, Moments, Weights, read_weights, stated_moments
 
 Shape = tuple[int, ...]
 Bounds = dict[str, float | None]  # the spectral bounds of the stem and of the blocks
@@ -40,6 +41,7 @@ class Backbone:
     # What its published weights were trained to take.
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    publishers_agree: bool = True  # whether other weights for it are known to take the same
 
 
 def _resnet(
@@ -88,6 +90,7 @@ BACKBONES: dict[str, Backbone] = {
         "google/vit-base-patch16-224",
         mean=(0.5,) * 3,
         std=(0.5,) * 3,
+        publishers_agree=False,  # DINO's and MAE's take ImageNet's
     ),
     "mlp": Backbone(_mlp),
     "custom": Backbone(None, boundable=False),
@@ -117,6 +120,21 @@ def weights_name(config: Config) -> str:
     """The file or repository of the pretrained weights; empty if there are none."""
     name = config.model.pretrained
     return backbone_of(config).repository if name == "auto" else name
+
+
+def moments_of(config: Config, sha256: str) -> Moments:
+    """What the pretrained weights expect, whose file has this checksum."""
+    row, name = backbone_of(config), weights_name(config)
+    if config.model.mean:
+        return tuple(numbers(config, "model.mean")), tuple(numbers(config, "model.std"))
+    if any(sha256 == known for _, known in PINS.values()):
+        return row.mean, row.std
+    if not (stated := stated_moments(name)) and not row.publishers_agree:
+        raise TuringError(
+            f"it is not known how {name} expects its input; put its preprocessor_config.json "
+            "beside it, or set model.mean and model.std, each as R,G,B from 0 to 1"
+        )
+    return stated or (row.mean, row.std)
 
 
 def load_weights(config: Config, backbones: list[nnx.Module]) -> None:

@@ -1,52 +1,17 @@
 """Published weights, loaded into our networks: timm's ResNets, and transformers' ViTs."""
 
 import math
+import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from flax import nnx
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from turing_jax.errors import TuringError
 from turing_jax.models.layers import ConvNorm, Linear
 from turing_jax.models.resnet import ResNet
 from turing_jax.models.vit import LayerNorm, ViT
-
-Weights = dict[str, np.ndarray]
-
-_FILE = "model.safetensors"
-
-
-def find_weights(name: str) -> Path:
-    """Return a local safetensors file, or `model.safetensors` of a Hugging Face repository."""
-    path = Path(name).expanduser()
-    if path.exists() or path.suffix == ".safetensors":
-        path = path / _FILE if path.is_dir() else path
-        if not path.is_file():
-            raise TuringError(f"model.pretrained: {path} does not exist")
-        return path
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    # What is cached stays in use, so that a run neither waits for the hub nor changes with it.
-    try:
-        cached = try_to_load_from_cache(name, _FILE)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(name, _FILE))
-    except Exception as error:  # The hub's errors come from several libraries.
-        raise TuringError(
-            f"could not fetch {name} from Hugging Face ({type(error).__name__}); download its "
-            f"{_FILE} yourself from https://huggingface.co/{name}, put it in this folder, "
-            f"and add --config.model.pretrained={_FILE}"
-        ) from error
-
-
-def read_weights(name: str) -> Weights:
-    path = find_weights(name)
-    try:
-        return load_file(path)
-    except (SafetensorError, OSError, TypeError) as error:
-        raise TuringError(f"model.pretrained: cannot read {path}: {error}") from error
+from turing_jax.models.weight_files import Weights
 
 
 def _misfit(key: str) -> TuringError:
@@ -101,7 +66,7 @@ def _bicubic(old: int, new: int) -> np.ndarray:
 
 def load_vit(network: ViT, weights: Weights) -> None:
     """The positions are interpolated to the network's grid."""
-    left = {key.removeprefix("vit."): value for key, value in weights.items()}
+    left = {re.sub(r"^(vit|dinov2)\.", "", key): value for key, value in weights.items()}
 
     def take(key: str) -> np.ndarray:
         if key not in left:

@@ -129,8 +129,8 @@ def caveats(figures: dict[str, Any]) -> list[str]:
     ]
     lines = [" ".join([*lines, "set_aside.csv lists them."])] if lines else []
     left_out = (
-        "There are no new test images, so these are left-out figures: each training image is "
-        "judged as if it and its group had not been trained on. The same values set the "
+        "No new test image is of a known class, so these are left-out figures: each training image "
+        "is judged as if it and its group had not been trained on. The same values set the "
         "thresholds, so the shares flagged and accepted are not independent checks."
     )
     return lines + [left_out] * bool(figures.get("left_out"))

@@ -1,6 +1,7 @@
 """What `predict` says of a whole batch: its classes, the share flagged, and drift."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,8 @@ class BatchSummary:
         self.decisions.update([] if chunk.decision is None else chunk.decision[scored].tolist())
         self.evidence += drift.bounded(chunk.evidence[scored]).sum(0)
 
-    def text(self) -> str:
-        """Empty for a batch too small to say anything of."""
+    def text(self, seems_bgr: Callable[[], bool] = bool) -> str:
+        """Empty for a batch too small to say anything of. `seems_bgr` is asked only of drift."""
         count = self.classes.total()
         if count < drift.FEWEST_IMAGES:
             return ""
@@ -52,6 +53,8 @@ class BatchSummary:
                 else "another camera or processing. Look at the flagged images, and if they are "
                 "ordinary now, run `turing calibrate`"
             )
+            if seems_bgr():
+                advice = "swapped channels, as in OpenCV's BGR: they look ordinary as RGB"
             lines.append(
                 f"Drift: this batch as a whole differs from the calibration set, most in {name}, "
                 f"which points to {advice}."

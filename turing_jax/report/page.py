@@ -15,6 +15,7 @@ from turing_jax.report import plots
 from turing_jax.report.answers import answers, caveats, promise_table, with_interval
 from turing_jax.report.galleries import Doubtful, data_url, doubtful_cards, galleries
 from turing_jax.report.summary import auroc_table
+from turing_jax.runtime.process import printable
 
 _MOST_CLASSES_IN_A_MATRIX, _MOST_CLASS_ROWS = 30, 100
 
@@ -25,6 +26,11 @@ def _plot(figure: Figure) -> dict[str, str]:
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return {"url": data_url(file.getvalue(), "svg+xml"), "title": figure.axes[0].get_title()}
+
+
+def _as_text(value: Any) -> Any:
+    """What the template itself has made HTML stays as it is."""
+    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 
 def render_page(
@@ -47,6 +53,7 @@ def render_page(
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("turing_jax.report", "."),
         autoescape=True,
+        finalize=_as_text,
         undefined=jinja2.StrictUndefined,
     )
     return environment.get_template("page.html").render(

@@ -20,12 +20,13 @@ _LATEX = {
 
 
 def spreadsheet_text(text: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running the text as a formula."""
-    return (
-        f"'{text}"
-        if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r")
-        else text
-    )
+    """An apostrophe stops a spreadsheet from running text as a formula.
+
+    One that splits at semicolons or tabs starts a new cell there, and ignores our quotes.
+    """
+    text = re.sub(r"""([;\t])(?=[\s"]*[=+@-])""", r"\1'", text)
+    starts = text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r")
+    return f"'{text}" if starts else text
 
 
 def as_text(table: Table) -> str:

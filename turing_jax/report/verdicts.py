@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from turing_jax.report.tables import as_csv, as_text
+from turing_jax.runtime.process import printable
 
 COLUMNS = ("path", "prediction", "confidence", "uncertainty", "p_value", "flagged", "error")
 _KNOWN_WITHOUT_A_SCORE = ("path", "flagged", "error", "reason", "decision")
@@ -51,6 +52,8 @@ def _rows(columns: Columns, flat: bool) -> Iterator[dict[str, Any]]:
 
 def _csv(file: TextIO, columns: Columns, first: bool) -> None:
     rows = [list(row.values()) for row in _rows(columns, flat=True)]
+    if file.isatty():
+        rows = [[printable(c) if isinstance(c, str) else c for c in row] for row in rows]
     file.write(as_csv([list(columns), *rows] if first else rows))
 
 

@@ -1,8 +1,10 @@
 """Joining a job of several processes, and making sure of its hardware before any work."""
 
 import os
+import re
 
 import jax
+from jax.experimental import multihost_utils
 
 from turing_jax.errors import TuringError
 
@@ -14,8 +16,10 @@ def slurm_gpus() -> list[int] | None:
         return None
     visible = len(os.environ[names[0]].split(","))
     tasks, hosts, local = (int(os.environ[name]) for name in names[1:])
-    if visible == 1:  # Slurm has bound this task to its GPU
-        return [0]
+    # A count, or TYPE:COUNT for each of several types.
+    asked = re.findall("(?:^|[:,])([0-9]+)(?=,|$)", os.getenv("SLURM_GPUS_PER_TASK", "1"))
+    if visible <= sum(map(int, asked)):  # Slurm has bound this task to its own
+        return list(range(visible))
     if tasks % hosts or visible % (tasks // hosts):
         raise TuringError(
             f"{tasks} tasks on {hosts} hosts cannot share {visible} GPUs a host evenly; "
@@ -35,6 +39,20 @@ def join(coordinator: str | None, processes: int | None, process: int | None) ->
         raise TuringError(
             f"could not join a job ({str(error).splitlines()[0]}); under Slurm start this with "
             "srun, and elsewhere give --coordinator, --num-processes and --process-id"
+        ) from error
+    if gpus:
+        _check_gpus_meet()
+
+
+def _check_gpus_meet() -> None:
+    """Where cgroups hide the other tasks' GPUs, NCCL fails with "invalid device ordinal"."""
+    try:
+        multihost_utils.sync_global_devices("joined")
+    except (ValueError, RuntimeError) as error:
+        raise TuringError(
+            f"the tasks' GPUs cannot reach each other ({str(error).splitlines()[0]}); let every "
+            "task see all of its host's, as in srun --ntasks-per-node=1 --gpus-per-node=4, "
+            "or add --gpu-bind=none"
         ) from error
 
 

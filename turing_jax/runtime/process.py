@@ -21,6 +21,7 @@ from turing_jax.runtime.heap import keep_freed_memory
 from turing_jax.runtime.storage import private_cache
 
 _MOST_CPU_DEVICES = 4
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Parser(argparse.ArgumentParser):
@@ -138,5 +139,5 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey, and undecodable bytes."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+    """Spell out control characters, those that reverse the text, and undecodable bytes."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

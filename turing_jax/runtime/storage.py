@@ -41,7 +41,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     """A path as a user means it: `~` is the home folder, and an address is no folder."""
     if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):
         raise TuringError(
-            f"{path} is an address, not a path; mount it (a bucket: with gcsfuse) "
+            f"{path} is an address, not a path; mount it (a hierarchical bucket: with gcsfuse) "
             "and give the mounted folder"
         )
     return Path(path).expanduser()

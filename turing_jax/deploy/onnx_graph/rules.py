@@ -19,6 +19,14 @@ def _direct(kind: str) -> Rule:
     return lambda graph, _, *inputs: graph.op(kind, *inputs)
 
 
+def _add(graph: Graph, eq: Equation, x: str, bias: str) -> str:
+    """OpenCV joins a product with its bias, and then takes none that has leading axes of 1."""
+    full, shape = (variable.aval.shape for variable in eq.invars)
+    if len(full) == len(shape) > 1 and set(shape[:-1]) == {1}:
+        bias = graph.reshape(bias, shape[-1:])
+    return graph.op("Add", x, bias)
+
+
 def _reduce(kind: str) -> Rule:
     return lambda graph, eq, x: graph.op(kind, x, graph.integers(eq.params["axes"]), keepdims=0)
 
@@ -163,7 +171,7 @@ def _iota(graph: Graph, eq: Equation) -> str:
     return graph.op("Expand", graph.constant(line, eq.params["dtype"]), graph.shape(shape))
 
 
-_SAME_NAME = "add sub mul div max min neg abs exp log sqrt cos sin tanh erf pow sign and or not"
+_SAME_NAME = "sub mul div max min neg abs exp log sqrt cos sin tanh erf pow sign and or not"
 _RENAMED = {
     "eq": "Equal",
     "ge": "GreaterOrEqual",
@@ -181,6 +189,7 @@ RULES: dict[str, Rule] = {
     **{name: _direct(name.capitalize()) for name in _SAME_NAME.split()},
     **{name: _direct(kind) for name, kind in _RENAMED.items()},
     **{f"reduce_{name}": _reduce(f"Reduce{name.capitalize()}") for name in ("sum", "max", "min")},
+    "add": _add,
     "argmax": _argmax,
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda graph, eq, *xs: graph.op("Concat", *xs, axis=eq.params["dimension"]),

@@ -1,0 +1,167 @@
+"""A folder or a table as other tools export it, as one listing of labelled pictures."""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from turing_jax.data.files import some
+from turing_jax.data.folders import read_folder
+from turing_jax.data.formats import frames_of
+from turing_jax.data.images import ClassName
+from turing_jax.data.label_tables import read_table
+from turing_jax.data.listing import Entry, Hints, Listing
+from turing_jax.data.roles import SPLITS, role_of
+from turing_jax.data.rules import RULES
+from turing_jax.data.spellings import folded, one_spelling
+from turing_jax.data.table_columns import NoLabelTable, NoSuchColumn
+from turing_jax.data.table_rows import first_rows
+from turing_jax.errors import TuringError
+
+_MOST_TABLES = 20  # more are measurements, one beside each picture
+_OF_OUR_RESULTS = ({"p_value"}, {"same_as"}, {"prediction", "margin"})  # their headings
+
+
+class _Row(NamedTuple):
+    table: Path
+    role: str = ""
+    label: ClassName | None = None
+    group: str = ""
+
+
+def _with_roles(listing: Listing) -> Iterator[tuple[str, Entry]]:
+    return ((role, entry) for role, entries in listing.splits.items() for entry in entries)
+
+
+def _has_class_folders(folder: Listing) -> bool:
+    return any(len({entry.label for entry in each}) > 1 for each in folder.splits.values())
+
+
+def _may_hold_labels(table: Path) -> bool:
+    """Kaggle's sample of a submission has made-up labels, and our own results have none."""
+    headings = {cell for _, rows in first_rows(table) for _, cells in rows[:1] for cell in cells}
+    ours = any(own <= headings for own in _OF_OUR_RESULTS)
+    return not ours and "submission" not in table.name.lower()
+
+
+def _tables_in(folder: Listing, hints: Hints) -> dict[Path, Listing]:
+    found, faults = {}, []
+    tables = folder.tables if len(folder.tables) <= _MOST_TABLES else []
+    for path in filter(_may_hold_labels, tables):
+        try:
+            found[path] = read_table(path, hints)
+        except NoLabelTable:
+            continue
+        except TuringError as error:
+            faults.append(error)
+    faults = [error for error in faults if not (found and isinstance(error, NoSuchColumn))]
+    if faults and not _has_class_folders(folder):
+        raise TuringError(f"{faults[0]}; without its labels, use data.layout=classes")
+    return found
+
+
+def _rows_by_file(tables: dict[Path, Listing]) -> dict[str, _Row]:
+    """Of several tables, one that is called test.csv says what its pictures are for."""
+    rows: dict[str, _Row] = {}
+    for path, table in tables.items():
+        named = role_of(path.stem, loosely=True)[0] if len(tables) > 1 else ""
+        for role, entry in _with_roles(table):
+            row = _Row(path, role or (named if named in SPLITS else ""), entry.label, entry.group)
+            other = rows.setdefault(str(entry.item), row)
+            if other.label is None:
+                rows[str(entry.item)] = row
+            elif row.label is not None and folded(str(row.label)) != folded(str(other.label)):
+                both = " and ".join(map(str, dict.fromkeys((other.table, path))))
+                raise TuringError(f"{entry.name} has two labels in {both}; keep one of them")
+    return rows
+
+
+def _check_agreement(folder: Listing, rows: dict[str, _Row]) -> None:
+    """A table may call the folders' classes by other names, but must not mix them."""
+    names: dict[object, str] = {}
+    for role, entry in _with_roles(folder):
+        row = rows.get(os.path.normpath(str(entry.item)))
+        if not row or row.label is None or entry.label is None:
+            continue
+        if names.setdefault((role, entry.label), folded(str(row.label))) != folded(str(row.label)):
+            raise TuringError(
+                f"{row.table} labels {entry.name} otherwise than its folder does; give the table "
+                "as the source to use its labels, or move it away, or set data.layout=classes"
+            )
+
+
+def _labelled_by_tables(folder: Listing, hints: Hints) -> Listing:
+    tables = _tables_in(folder, hints)
+    rows, splits = _rows_by_file(tables), defaultdict(list)
+    trained = (os.path.normpath(str(entry.item)) for entry in folder.splits.get("train", ()))
+    only_of_tests = "train" in folder.splits and rows.keys().isdisjoint(trained)
+    if not tables or only_of_tests or _has_class_folders(folder):
+        _check_agreement(folder, rows)
+        return folder
+    for role, entry in _with_roles(folder):
+        row = rows.get(os.path.normpath(str(entry.item)), _Row(Path()))
+        splits[row.role or role].append(entry._replace(label=row.label, group=row.group))
+    remarks = [*folder.remarks, f"the labels are in {some(list(tables))}"]
+    remarks += dict.fromkeys(remark for table in tables.values() for remark in table.remarks)
+    passed = [path for path in folder.passed_over if path not in tables]
+    return _without_blanks(replace(folder, splits=splits, remarks=remarks, passed_over=passed))
+
+
+def _without_blanks(listing: Listing) -> Listing:
+    """A validation or test split that has no label at all stays, as unlabelled pictures."""
+    splits = {}
+    for role in SPLITS:
+        entries = listing.splits.get("" if role == "train" and "" in listing.splits else role, [])
+        labelled = [entry for entry in entries if entry.label is not None]
+        if entries and not labelled and len(listing.splits) > 1 and role != "train":
+            splits[role] = entries
+        elif blank := [entry.name for entry in entries if entry.label is None]:
+            message = f"{len(blank)} pictures have no label, and are left out: {some(blank)}"
+            warnings.warn(message, stacklevel=2)
+        if labelled:
+            splits[role] = labelled
+    if not splits:
+        raise TuringError(f"no picture in {listing.root} has a label")
+    return replace(listing, splits=splits)
+
+
+def _spelt_alike(listing: Listing, hints: Hints) -> Listing:
+    labels = [
+        [str(e.label) for e in each if e.label is not None] for each in listing.splits.values()
+    ]
+    names = one_spelling(labels, hints.classes)
+    changed = [f"{label!r} as {name!r}" for label, name in sorted(names.items()) if label != name]
+    splits = {
+        role: [entry._replace(label=entry.label and names[str(entry.label)]) for entry in each]
+        for role, each in listing.splits.items()
+    }
+    remarks = [f"other spellings are taken so: {some(changed)}"] if changed else []
+    return replace(listing, splits=splits, remarks=listing.remarks + remarks)
+
+
+def frame_by_frame(listing: Listing) -> Listing:
+    splits = {
+        role: [
+            entry._replace(item=f"{entry.item}{frame}", name=entry.name + frame)
+            for entry in each
+            for frame in frames_of(str(entry.item))
+        ]
+        for role, each in listing.splits.items()
+    }
+    more = sum(map(len, splits.values())) - sum(map(len, listing.splits.values()))
+    remarks = [f"files of several frames add {more} pictures; each is a group"] if more else []
+    return replace(listing, splits=splits, remarks=listing.remarks + remarks)
+
+
+def read_listing(path: Path, hints: Hints) -> Listing:
+    listing = (
+        read_folder(path, hints) if path.is_dir() else _without_blanks(read_table(path, hints))
+    )
+    if not RULES[hints.version].exported_sets:
+        return listing
+    if path.is_dir() and hints.layout != "classes":
+        listing = _labelled_by_tables(listing, hints)
+    return frame_by_frame(_spelt_alike(listing, hints) if hints.layout == "auto" else listing)

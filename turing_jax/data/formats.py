@@ -1,0 +1,116 @@
+"""What a file is, by its first bytes, and which frames it holds. A frame's name is FILE[3]."""
+
+import contextlib
+import os
+import re
+import stat
+from typing import Any, BinaryIO
+
+from PIL import Image, PngImagePlugin
+
+from turing_jax.data import dicom, tiffs
+from turing_jax.data.limits import MOST_ANIMATION_FRAMES, MOST_PAGES
+from turing_jax.errors import TuringError, missing_extra
+
+PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
+# These are TIFFs to Pillow, which would read only their thumbnail.
+RAW_ENDINGS = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw")
+FRAME = r"(?is)^(.*(?<!\.np[yz]))\[([0-9]+)\]$"
+
+_SAFE_LIBHEIF = (1, 23, 4)  # earlier ones overflow on a crafted file: CVE-2026-84383
+
+
+def file_and_frame(name: str) -> tuple[str, int | None]:
+    found = re.match(FRAME, name)
+    return (found[1], int(found[2])) if found and not os.path.lexists(name) else (name, None)
+
+
+def file_of(name: str | os.PathLike[str]) -> str:
+    return file_and_frame(os.fspath(name))[0]
+
+
+def open_file(path: str) -> BinaryIO:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise ValueError("it is a pipe, a device or a folder, and no file")
+    if path.lower().endswith(RAW_ENDINGS):
+        raise ValueError("it is a camera's raw file; export it as JPEG or TIFF")
+    return open(path, "rb")
+
+
+def container_of(file: BinaryIO) -> str:
+    """DICOM, HEIF or TIFF; "" for whatever is left to Pillow."""
+    file.seek(0)
+    head, named = file.read(132), str(getattr(file, "name", "")).lower().endswith(dicom.ENDINGS)
+    file.seek(0)
+    if head[128:] == b"DICM" or named and head[:2] in (b"\2\0", b"\10\0", b"\0\10"):
+        return "DICOM"
+    brands = head[8 : int.from_bytes(head[:4])] if head[4:8] == b"ftyp" else b""
+    if re.match(b"he[iv]|m[is]f1", brands) and not re.search(b"avi[fs]", brands):
+        return "HEIF"
+    return "TIFF" if head[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+") else ""
+
+
+def open_with_pillow(file: BinaryIO | str, frame: int | None = None) -> Any:
+    # Photo editors leave megabytes of XMP. Pillow's limit on all text together still holds.
+    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**25)
+    picture = Image.open(file, formats=PILLOW_FORMATS)
+    if frame:
+        picture.seek(frame)
+    return picture
+
+
+def open_heif(file: BinaryIO) -> Any:
+    """Without registering an opener with Pillow, which would be the whole process's."""
+    try:
+        import pillow_heif
+    except ImportError as error:
+        raise ValueError(missing_extra("HEIC", "heic")) from error
+    version = pillow_heif.libheif_version()
+    if tuple(map(int, re.findall("[0-9]+", version)[:3])) < _SAFE_LIBHEIF:
+        raise ValueError(missing_extra(f"libheif {version} is unsafe, so HEIC", "heic"))
+    return pillow_heif.open_heif(file)
+
+
+def _frames_in(file: BinaryIO) -> tuple[Any, int]:
+    """Return their indices, and the limit on their number."""
+    match container_of(file):
+        case "DICOM":
+            return range(dicom.count_frames(file)), MOST_PAGES
+        case "HEIF":
+            return range(len(open_heif(file))), MOST_ANIMATION_FRAMES
+        case "TIFF":
+            return tiffs.pages_of(file), MOST_PAGES
+    picture = open_with_pillow(file)
+    if picture.format == "MPO":  # a JPEG whose further images are previews and depth maps
+        return [0], 1
+    count = 1
+    if picture.format != "GIF":
+        count = getattr(picture, "n_frames", 1)
+    else:  # which states no count
+        with contextlib.suppress(EOFError):
+            while count <= MOST_ANIMATION_FRAMES:
+                picture._seek(count, False)  # as `n_frames` does, which knows no limit
+                count += 1
+    return range(count), MOST_ANIMATION_FRAMES
+
+
+def frames_of(path: str) -> list[str]:
+    """What to add to a file's name for each of its pictures: nothing, if it has only one."""
+    try:
+        with open_file(path) as file:
+            frames, most = _frames_in(file)
+    except EOFError as error:
+        raise TuringError(f"cannot read {path}: {error or 'it is cut short'}") from error
+    except Exception:  # Any other fault is named when the picture is read.
+        return [""]
+    if len(frames) > most:
+        raise TuringError(f"cannot read {path}: it has more than the limit of {most:,} frames")
+    return [f"[{index}]" for index in frames] if any(frames) else [""]
+
+
+def patient_of(name: str) -> str:
+    """A DICOM file's PatientID; "" for any other."""
+    with contextlib.suppress(OSError, ValueError), open_file(file_of(name)) as file:
+        if container_of(file) == "DICOM":
+            return str(dicom.header_of(file).get("PatientID", ""))
+    return ""

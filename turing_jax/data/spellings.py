@@ -1,0 +1,69 @@
+"""One class under several spellings: Cat and cat, a trailing space, 1 and 1.0."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from turing_jax.errors import TuringError
+
+GOOD = "good"  # the one class of pictures that have no other name
+AS_THEY_ARE = "data.layout=classes takes names as they are"
+
+_WORDS_FOR_GOOD = (GOOD, "ok", "normal")
+_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:,00?|\.0+(?:[eE]\+00)?)?")
+
+
+def composed(name: str) -> str:
+    """macOS stores accents decomposed, and other systems composed."""
+    return unicodedata.normalize("NFC", name)
+
+
+def folded(name: str) -> str:
+    """The same for all spellings of a name."""
+    name = " ".join(composed(name).split()).casefold()
+    return str(int(number[1])) if (number := _WHOLE_NUMBER.fullmatch(name)) else name
+
+
+def among(labels: Iterable[str], classes: Collection[str]) -> dict[str, str]:
+    """For each label that spells just one of the classes, that class."""
+    counts = Counter(map(folded, classes))
+    by_fold = {folded(name): name for name in classes if counts[folded(name)] == 1}
+    found = {label: label if label in classes else by_fold.get(folded(label)) for label in labels}
+    return {label: name for label, name in found.items() if name is not None}
+
+
+def good_among(labels: Iterable[str], only_class: str) -> dict[str, str]:
+    """Where no label spells the one class of a model, a word for good stands for it."""
+    labels = set(labels)
+    words = {label: only_class for label in labels if folded(label) in _WORDS_FOR_GOOD}
+    return among(labels, [only_class]) or words
+
+
+def one_spelling(splits: Iterable[Iterable[str]], classes: Collection[str]) -> dict[str, str]:
+    """For each label: a model's spelling of it, or else the commonest in the first split."""
+    counts = [Counter(labels) for labels in splits]
+    chosen, first = among(set().union(*counts), classes), dict[str, str]()
+    numbers = all(_WHOLE_NUMBER.fullmatch(label) for each in counts for label in each)
+    for each in counts:
+        here: dict[str, str] = {}
+        for label in sorted(each, key=lambda name: (name != name.strip(), -each[name], name)):
+            other = here.setdefault(folded(label), label)
+            if len(label) == len(other) == 1 and other != label and label not in classes:
+                raise TuringError(
+                    f"the classes {other!r} and {label!r} differ only in case, and may be one or "
+                    f"two; spell them alike, or keep them apart: {AS_THEY_ARE}"
+                )
+            name = re.split("[.,]", label)[0] if numbers else label.strip()
+            chosen.setdefault(label, first.setdefault(folded(label), name))
+    return chosen
+
+
+def holds_several(label: str, labels: Collection[str]) -> bool:
+    """As `cat|dog` or a list does; and `cat dog`, if both are among the folded `labels`."""
+    if "|" in label or re.fullmatch(r"\[.*,.*\]|\{.*\}", label):
+        return True
+    if _WHOLE_NUMBER.fullmatch(label):
+        return False
+    parts = re.split("[;,]" if re.search("[;,]", label) else " ", label)
+    return len(parts) > 1 and all(folded(part) in labels for part in parts)
