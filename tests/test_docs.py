@@ -99,6 +99,7 @@ def test_the_documented_detector_gets_fitting_saving_and_the_report(run_copy, mo
         assert "cosine" not in turing_jax.load(run_copy).scorer.score_names
 
 
+@pytest.mark.slow
 def test_the_readme_takes_a_folder_to_an_exported_model(small_vit, tmp_path):
     names = {0: "cat", 1: "dog"}
     save_digits(tmp_path / "pets", names, each=130)

@@ -29,6 +29,7 @@ class OwnBackbone(nnx.Module):
         return {"early": early, "late": late}
 
 
+@pytest.mark.slow
 def test_fit_save_load_and_export_on_ones_own_backbone(tmp_path):
     (pixels, labels), names = digits("train"), np.array(list("abcdefg"))
     # A class of one image must leave every score finite.

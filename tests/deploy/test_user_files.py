@@ -75,6 +75,7 @@ def test_names_stay_text_in_the_page(own):
     assert 'src="http' not in page
 
 
+@pytest.mark.slow
 def test_one_truncated_file_among_a_thousand(own, tmp_path):
     for index in range(1000):
         shutil.copy(own / "pictures/=1+1/0.png", tmp_path / f"{index}.png")
@@ -150,6 +151,7 @@ def test_a_carriage_return_stays_in_its_cell_and_a_tilde_is_home(own, tmp_path, 
         assert [row[0] for row in csv.reader(file)] == ["path", str(path)]
 
 
+@pytest.mark.slow
 def test_dim_16_bit_scans_learn_as_8_bit_ones_do_from_paths_of_mixed_sizes(tmp_path):
     def saved(split):
         pixels, labels = digits(split)
@@ -190,6 +192,7 @@ def test_a_small_colour_set_gets_the_lowest_rate_that_it_can_keep(tmp_path):
         model.predict(noise(3, (8, 8)))
 
 
+@pytest.mark.slow
 def test_an_80_megapixel_picture_under_a_memory_cap_costs_at_most_its_row(own, tmp_path):
     Image.new("RGBA", (8900, 8900)).save(tmp_path / "large.png", compress_level=1)
     process = start(

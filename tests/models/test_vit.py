@@ -60,6 +60,7 @@ def test_positions_are_interpolated_with_keys_kernel_at_minus_three_quarters():
     np.testing.assert_allclose(_bicubic(37, 16).sum(1), 1)
 
 
+@pytest.mark.slow
 def test_a_trained_method_fine_tunes_it_and_its_exits_pool_tokens(small_vit):
     settings = small_vit | {"model.backbone": "dinov2_small", "exits.positions": "2"}
     settings |= {"train.epochs": 2, "train.learning_rate": 0.05, "data.image_size": 14}
