@@ -1,60 +1,63 @@
-"""The recipe `inspect` beside nearest neighbours over all patches, on sets in MVTec's layout.
+"""The recipe `inspect` beside nearest neighbours and PatchCore, on sets in MVTec's layout.
 
-  python -m benchmarks.inspection sets/*
+  python -m benchmarks.inspection sets/* --anomalib=other_venv/bin/python
   python -m benchmarks.inspection sets/* --pictures=16,32     # from fewer good pictures
 
 Finished runs are reused.
 """
 
+import json
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from turing_jax import experiment, load, metrics
 from turing_jax.config import Config, items, load_config, override
 from turing_jax.data.dataset import Dataset, load_dataset
 from turing_jax.data.samples import Samples
-from turing_jax.data.true_masks import read_mask, with_true_masks
+from turing_jax.data.true_masks import with_true_masks
 from turing_jax.posthoc.defect_maps import enlarged
-from turing_jax.posthoc.pixel_metrics import PixelCounts
+from turing_jax.posthoc.verdict import MAP
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.process import Parser, run_command, tune
 from turing_jax.runtime.storage import local_path
+from turing_jax.scoring.inspection import Judged, pixel_figures
 
 Figures = dict[str, float]
-Resize = Callable[[np.ndarray, tuple[int, int]], np.ndarray]
 
 _PEAK_PATCHES = 10
 
 
+def _titled(pixels: Figures | None) -> Figures:
+    names = {"pixel AP": "average_precision", "pixel AUROC": "auroc", "AUPRO": "aupro"}
+    return {title: pixels[key] if pixels else np.nan for title, key in names.items()}
+
+
 def _ours(config: Config, folder: Path) -> Figures:
     found = experiment.run(config, folder)["inspection"]
-    pixels = found["pixels"] or {}
     return {
         "image AUROC": found["auroc"],
-        "pixel AP": pixels.get("average_precision", np.nan),
-        "pixel AUROC": pixels.get("auroc", np.nan),
-        "AUPRO": pixels.get("aupro", np.nan),
+        **_titled(found["pixels"]),
         "caught": found["caught"] / found["defective"],
         "good flagged": found["rejected"] / found["good"],
     }
 
 
-def _rival(dataset: Dataset, scores: np.ndarray, grids: np.ndarray, resize: Resize) -> Figures:
-    """Of the good test pictures, and then the defective ones."""
-    good, defective = dataset.test, with_true_masks(dataset.unseen)
-    figures = {"image AUROC": metrics.detection(scores[: len(good)], scores[len(good) :])["auroc"]}
-    if defective.masks is None:
-        return figures
-    counts, both = PixelCounts(grids.min(), grids.max()), good + defective
-    for row, mask in enumerate([None] * len(good) + defective.masks.tolist()):
-        if mask != "":
-            heat = resize(grids[row], both.own_size(row))
-            counts.add(heat, read_mask(mask) if mask else np.zeros(heat.shape, bool))
-    names = {"pixel AP": "average_precision", "pixel AUROC": "auroc", "AUPRO": "aupro"}
-    return figures | {title: counts.figures()[key] for title, key in names.items()}
+def _rival(dataset: Dataset, stored: Path, enlarge: Callable[..., np.ndarray]) -> Figures:
+    """`stored` has the scores and the maps of the good test pictures, and then the defective."""
+    scores, maps = (np.split(each, [len(dataset.test)]) for each in np.load(stored).values())
+    good = Judged(dataset.test, {MAP: maps[0]})
+    defective = Judged(with_true_masks(dataset.unseen), {MAP: maps[1]})
+    pixels = _titled(pixel_figures(good, [defective], enlarge))
+    return {"image AUROC": metrics.detection(scores[0], scores[1])["auroc"], **pixels}
+
+
+def _stretched(heat: np.ndarray, size: tuple[int, int], _shape: object) -> np.ndarray:
+    return np.asarray(Image.fromarray(heat).resize(size[::-1], Image.Resampling.BILINEAR))
 
 
 def _nearest(dataset: Dataset, run: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -72,13 +75,18 @@ def _nearest(dataset: Dataset, run: Path) -> tuple[np.ndarray, np.ndarray]:
     return np.sort(distances)[:, -_PEAK_PATCHES:].mean(1), distances.reshape(-1, *encoder.grid)
 
 
-def _rivals(config: Config, run: Path) -> dict[str, Figures]:
-    dataset, stored = load_dataset(config), Path(f"{run}-nearest.npz")
-    if not stored.exists():
-        np.savez(stored, *_nearest(dataset, run))
-    scores, grids = np.load(stored).values()
-    shape = dataset.reader.shape
-    return {"nearest": _rival(dataset, scores, grids, lambda g, size: enlarged(g, size, shape))}
+def _rivals(config: Config, run: Path, anomalib: str | None) -> dict[str, Figures]:
+    dataset = load_dataset(config)
+    nearest, patchcore = Path(f"{run}-nearest.npz"), Path(f"{run}-patchcore.npz")
+    if not nearest.exists():
+        np.savez(nearest, *_nearest(dataset, run))
+    if anomalib and not patchcore.exists():
+        sets = dataset.train, dataset.test + dataset.unseen
+        files = json.dumps([[f"{each.root}/{name}" for name in each.names] for each in sets])
+        line = [anomalib, "-P", str(Path(__file__).with_name("patchcore.py")), str(patchcore)]
+        subprocess.run(line, input=files, text=True, check=True)
+    found = {"nearest": _rival(dataset, nearest, enlarged)}
+    return found | ({"PatchCore": _rival(dataset, patchcore, _stretched)} if anomalib else {})
 
 
 def main() -> None:
@@ -86,6 +94,7 @@ def main() -> None:
     parser.add_argument("sets", nargs="+", type=local_path)
     parser.add_argument("--workdir", type=local_path, default="runs/inspection")
     parser.add_argument("--pictures", default="", help="train on this many, in place of the rivals")
+    parser.add_argument("--anomalib", metavar="PYTHON", help="one that has it, to run PatchCore")
     flags = parser.parse_args()
     tune(device_per_core=True)
     results = []
@@ -98,7 +107,7 @@ def main() -> None:
         for count in items(flags.pictures):
             fewer = override(config, {"data.train_limit": count})
             found[f"from {count}"] = _ours(fewer, Path(f"{run}-{count}"))
-        results.append(found if flags.pictures else found | _rivals(config, run))
+        results.append(found if flags.pictures else found | _rivals(config, run, flags.anomalib))
     table = [["figure", "method", *(folder.name for folder in flags.sets), "mean"]]
     for figure in results[0]["inspect"]:
         for method in results[0]:

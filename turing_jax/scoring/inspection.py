@@ -1,5 +1,6 @@
 """The figures of a model that inspects: defects caught, good parts rejected, and pixels."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,9 @@ class Judged(NamedTuple):
     outputs: Batch
 
 
-def _pixels(good: Judged, defective: list[Judged]) -> dict[str, float] | None:
+def pixel_figures(
+    good: Judged, defective: list[Judged], enlarge: Callable[..., np.ndarray] = enlarged
+) -> dict[str, float] | None:
     """Over the good pictures, and the defective ones that have a mask."""
     pictures = [(good, row, "") for row in range(len(good.samples))]
     for each in (each for each in defective if each.samples.masks is not None):
@@ -32,7 +35,7 @@ def _pixels(good: Judged, defective: list[Judged]) -> dict[str, float] | None:
     grids = np.array([each.outputs[MAP][row] for each, row, _ in pictures])
     counts = PixelCounts(grids.min(), grids.max())
     for grid, ((samples, _), row, mask) in zip(grids, pictures, strict=True):
-        heat = enlarged(grid, samples.own_size(row), samples.images.image_shape)
+        heat = enlarge(grid, samples.own_size(row), samples.images.image_shape)
         counts.add(heat, read_mask(mask) if mask else np.zeros(heat.shape, bool))
     return counts.figures() | {"masks": len(pictures) - len(good.samples)}
 
@@ -65,5 +68,5 @@ def inspected(verdict: Verdict, good: Judged, sets: dict[str, Judged]) -> dict[s
         "kinds": {kind: {"images": len(c), "caught": int(c.sum())} for kind, c in of_kind.items()},
         "rates": [counts(rate) for rate in sorted(rates)],
         "auroc": detection.get("auroc"),
-        "pixels": _pixels(good, defective),
+        "pixels": pixel_figures(good, defective),
     }
