@@ -8,6 +8,7 @@ own reader, copy search and fit. Embeddings are cached, so only the first run is
 """
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,8 +88,8 @@ class Bench:
         assert split is not None
         return self.of(split.images[:count], split.labels[:count])
 
-    def fit(self, train: Set) -> tuple[Scorer, Held]:
-        samples = Samples(Images(train.pixels), train.labels, sizes=train.sizes)
+    def fit(self, train: Set, **marks: np.ndarray) -> tuple[Scorer, Held]:
+        samples = Samples(Images(train.pixels), train.labels, sizes=train.sizes).but(**marks)
         with warnings.catch_warnings(action="ignore"):
             dataset = load_dataset(self.config, Source({"train": samples}.get, reader=self.reader))
             scorer = self._scorer(self.reader, len(dataset.class_names)).of_encoded()
@@ -177,6 +178,35 @@ def guarantees(bench: Bench) -> Table:
     ]
 
 
+def reviewed(bench: Bench) -> Table:
+    """Each class is unknown in turn. What the first model flags of 300 photos is added."""
+    everything, results = _joined([bench.train, bench.test]), defaultdict(list)
+    for seed in range(12):
+        order, new = np.random.default_rng(seed).permutation(len(everything.labels)), seed % 6
+        test, served, first = map(everything.select, np.split(order, [200, 500]))
+        first = first.select(first.labels != new)
+        both = _joined([first, served.select(_judged(bench.fit(first)[0], served)["flagged"])])
+        added = np.arange(len(both.labels)) >= len(first.labels)
+        for name, picked in {
+            "with --add": added,
+            "as if they were ordinary": np.zeros_like(added),
+        }.items():
+            scorer = bench.fit(both, vouched=added, picked=picked)[0]
+            found = _judged(scorer, test)
+            decided = thresholds(scorer.verdict, 6, error_rate=0.05, coverage=0.9)(found)
+            wrong, flagged = found["prediction"] != test.labels, decided["flagged"]
+            covered = decided["candidates"][np.arange(len(wrong)), test.labels]
+            accepted = decided["accepted"]
+            shares = flagged, flagged[test.labels == new], accepted, accepted & wrong, covered
+            results[name].append([each.mean() for each in shares])
+    table = [["", "flagged", "of the new class", "accepted", "wrong among those", "covered"]]
+    for name, rows in results.items():
+        means = np.mean(rows, axis=0)
+        means[3] /= means[2] or np.nan
+        table.append([name, *("-" if np.isnan(mean) else f"{mean:.1%}" for mean in means)])
+    return table
+
+
 def changes(bench: Bench) -> Table:
     scorer, table = bench.fit(bench.train)[0], [["test photos", "flagged", "accuracy"]]
     for name, change in {"as they are": lambda p: p, **HARMLESS, **HARMFUL}.items():
@@ -242,7 +272,7 @@ def cifar10(bench: Bench) -> Table:
 
 
 def main() -> None:
-    parts = pairs, changes, labels, camera, rate, guarantees, cifar10
+    parts = pairs, changes, labels, camera, rate, guarantees, reviewed, cifar10
     sections = {each.__name__: each for each in parts}
     parser = Parser("benchmarks.photos", __doc__)
     parser.add_argument("folder", type=Path)

@@ -16,6 +16,7 @@ FLOORS = [
     "scoring",
     "deploy",
     "experiment",
+    "service",
     "__init__ main commands",
 ]
 FLOOR = {name: level for level, names in enumerate(FLOORS) for name in names.split()}

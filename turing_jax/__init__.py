@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from turing_jax.errors import TuringError
 
 if TYPE_CHECKING:
-    from turing_jax.deploy.model import Model, Prediction, load
+    from turing_jax.deploy.model import Model, load
+    from turing_jax.deploy.prediction import Prediction
     from turing_jax.experiment.api import fit, fit_features
 
 __all__ = ["Model", "Prediction", "TuringError", "fit", "fit_features", "load"]
@@ -16,7 +17,7 @@ _HOMES = {
     "fit": "experiment.api",
     "fit_features": "experiment.api",
     "load": "deploy.model",
-    "Prediction": "deploy.model",
+    "Prediction": "deploy.prediction",
     "Model": "deploy.model",
 }
 

@@ -41,7 +41,7 @@ _FITTING = (
 )
 # Where the data lies, and in which columns, is neutral too: its content is checked by digest.
 _COLUMNS = [f"data.{role}_column" for role in ("path", "label", "split", "group")]
-_NEUTRAL = (*NEUTRAL, "data.name", *_COLUMNS)
+_NEUTRAL = (*NEUTRAL, "data.name", "data.add", *_COLUMNS)
 
 _DEFAULTS: dict[str, Any] = {
     "method": "turing",
@@ -96,6 +96,7 @@ _DEFAULTS: dict[str, Any] = {
     "ensemble": {"size": 5, "members": ""},
     "data": {
         "name": "cifar10",
+        "add": "",
         "ood": "",
         "shifts": "",
         "classes": "",
@@ -356,7 +357,7 @@ def public(config: Config) -> Config:
     """Without the paths of the machine that it was trained on, for a model that may leave it."""
     weights = config.model.pretrained
     local = weights.endswith(".safetensors") or weights[:1] in "./~" or Path(weights).exists()
-    paths = dict.fromkeys(("data.name", "data.ood", "data.layout", "ensemble.members"), "")
+    paths = dict.fromkeys("data.name data.add data.ood data.layout ensemble.members".split(), "")
     paths["inspect.ignore"] = config.inspect.ignore and "a file"
     return override(
         config, paths | {"model.pretrained": "a file" if weights and local else weights}

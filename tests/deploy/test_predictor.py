@@ -8,10 +8,12 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
+from PIL import Image
 
 import turing_jax
 from tests.helpers import TURING, arrays_in, command, digits, error_line, noise, snapshot
 from turing_jax import TuringError
+from turing_jax.runtime.devices import shard_rows
 
 
 def test_the_command_agrees_with_the_run_and_needs_no_training_library(tiny_run, tmp_path):
@@ -60,8 +62,10 @@ def test_a_model_pickles_after_predicting_and_its_probabilities_are_one_set(tiny
 def test_a_small_request_runs_at_its_own_size(tiny_run, monkeypatch):
     model, sizes = turing_jax.load(tiny_run), []
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
-    forward = model._verdicts.forward
-    model._verdicts.forward = lambda arrays, x: sizes.append(len(x)) or forward(arrays, x)
+    monkeypatch.setattr(
+        "turing_jax.scoring.inference.shard_rows",
+        lambda images, rows, mesh: sizes.append(len(rows)) or shard_rows(images, rows, mesh),
+    )
     for count in (1, 5, 40):
         assert len(model.predict(noise(count))) == count
     assert sizes == [1, 8, 32, 32]
@@ -115,3 +119,15 @@ def test_export_command(tiny_run, tmp_path):
         ["p_value"], {"pixels": digits()[0]}
     )
     np.testing.assert_allclose(found, arrays_in(tiny_run / "scores.npz")["test/p_value"], atol=1e-6)
+
+
+def test_a_files_bytes_are_read_as_the_file_and_embeddings_are_the_features(tiny_run, tmp_path):
+    model, pixels = turing_jax.load(tiny_run), digits()[0][:3]
+    first, *rest = (Image.fromarray(each[..., 0]) for each in pixels)
+    first.save(path := tmp_path / "a.tif", save_all=True, append_images=rest)
+    found = model.predict([path.read_bytes(), b"", bytearray(b"no picture")])
+    np.testing.assert_allclose(found.uncertainty[:3], model.predict(pixels).uncertainty, atol=1e-5)
+    assert [bool(each) for each in found.error] == [False] * 3 + [True] * 2
+    embedded = model.embed(path.read_bytes())
+    np.testing.assert_allclose(embedded, model.outputs(pixels)["features"], atol=1e-5)
+    assert embedded.shape == (3, 32)

@@ -31,11 +31,11 @@ from turing_jax.training.checkpoints import Checkpoints
 @pytest.mark.parametrize(
     ("name", "damage", "words"),
     [
-        ("model/model.json", lambda b: b.replace(b'version": 5', b'version": 99'), "newer than"),
+        ("model/model.json", lambda b: b.replace(b'version": 6', b'version": 99'), "newer than"),
         ("model/model.json", lambda b: b[:50], "model.json is damaged"),
         ("model/model.json", lambda b: b.replace(b'"seed": 0', b'"seed": 1'), "is damaged"),
         ("model/weights.safetensors", lambda b: b[:-1] + b"x", "safetensors is damaged"),
-        ("config.json", lambda b: b.replace(b'version": 5', b'version": 99'), "newer than"),
+        ("config.json", lambda b: b.replace(b'version": 6', b'version": 99'), "newer than"),
         ("config.json", lambda b: b"[]", "config.json is damaged"),
     ],
 )

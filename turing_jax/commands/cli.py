@@ -2,6 +2,8 @@
 
   turing train pets/ runs/pets                                   a folder to a model and a report
   turing predict --model=runs/pets photos/                       a class and a verdict for each
+  turing serve --model=runs/pets --keep=inbox/                   the same over HTTP
+  turing review --model=runs/pets inbox/                         label doubtful pictures in a page
   turing evaluate --model=runs/pets --output=march labelled/     measure it on labelled images
   turing calibrate --model=runs/pets --output=site2 photos/      reset it for a new camera
   turing export --model=runs/pets --output=pets.onnx --any-size  one ONNX file
@@ -18,7 +20,7 @@ from typing import NoReturn
 
 from turing_jax.runtime.process import Parser, run_command
 
-_COMMANDS = ("train", "predict", "evaluate", "calibrate", "export", "score", "compare")
+_COMMANDS = "train predict serve review evaluate calibrate export score compare".split()
 
 
 def main() -> None:

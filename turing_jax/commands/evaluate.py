@@ -1,6 +1,7 @@
 """Measure a saved model on labelled images, and write metrics.json, scores.npz and report.html.
 
   turing evaluate --model=runs/pets --output=march/ labelled/ --ood=strays/
+  turing evaluate --model=runs/pets --against=models/old --output=march/ labelled/
 
 A class that the model lacks is named, and counted as unseen.
 """
@@ -17,6 +18,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--ood", action="append", default=[], help="sets that should be flagged, comma-separated"
     )
+    parser.add_argument(
+        "--against", metavar="MODEL", help="compare with this one, on images that neither has seen"
+    )
     flags = parser.parse_args(arguments)
     output = local_path(flags.output)
     tune(device_per_core=True)
@@ -29,5 +33,6 @@ def main(arguments: list[str]) -> None:
         for text in flags.ood
         for each in ([text] if local_path(text).exists() else items(text))
     ]
-    figures = load(flags.model).evaluate(flags.images, ood=strays, output=output)
+    model = load(flags.model)
+    figures = model.evaluate(flags.images, ood=strays, output=output, against=flags.against)
     print(f"{summary(figures)}\n\nReport: {output / 'report.html'}")

@@ -1,12 +1,15 @@
 """Make a model and a report from class folders, a folder of good examples, or a table.
 
   turing train pets/ runs/pets
+  turing train pets/ runs/pets --add=reviewed.csv
 
 Run it again after adding pictures: only the new ones are embedded. Any setting is changed with
 --config.NAME=VALUE; --print-config lists them.
 """
 
 import argparse
+import csv
+import io
 from pathlib import Path
 
 from turing_jax.config import PATCHES, flatten, load_config, override
@@ -67,7 +70,16 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--config", help="a recipe (default: photos, or inspect for MVTec's layout)"
     )
+    parser.add_argument(
+        "--add",
+        action="append",
+        metavar="SOURCE",
+        help="a further folder or table to train on; may be repeated, and the last label wins",
+    )
     flags, settings = parse(parser, arguments)
+    if flags.add:
+        csv.writer(line := io.StringIO(), lineterminator="").writerow(flags.add)
+        settings["data.add"] = line.getvalue()
     flags.workdir = flags.workdir or Path("runs") / local_path(flags.data).resolve().stem
     flags.config = flags.config or _recipe_for(flags.data, local_path(flags.workdir))
     start(flags, {"data.name": flags.data} | settings)

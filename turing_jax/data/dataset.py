@@ -36,6 +36,7 @@ class Dataset:
     seen: Seen  # all that fits or calibrates. The test images hold none of it
     ledger: Ledger
     source_digest: str = ""  # identifies the images whatever the seed
+    new_classes: tuple[int, ...] = ()  # those that only `data.add` has, and so no fair sample
 
     @cached_property
     def digest(self) -> str:
@@ -74,8 +75,16 @@ def _identify(
 def _cut(
     part: Samples, split: Callable[[np.ndarray], tuple[np.ndarray, ...]]
 ) -> tuple[Samples, ...]:
-    """Apply a split of labels to whole groups."""
-    return tuple(map(part.select, splits.by_group(part.labels, part.groups, split)))
+    """Apply a split of labels to whole groups. What is no fair sample stays on the first side."""
+    free = np.flatnonzero(~np.isin(part.groups, part.groups[part.picked]))
+    taken = free[splits.by_group(part.labels[free], part.groups[free], split)[1]]
+    return part.select(np.setdiff1d(np.arange(len(part)), taken)), part.select(taken)
+
+
+def _new_classes(train: Samples) -> tuple[Samples, tuple[int, ...]]:
+    """A class that was only added must calibrate on what it has, or it would often be flagged."""
+    new = np.setdiff1d(train.labels[train.picked], np.r_[train.labels[~train.picked], -1])
+    return train.but(picked=train.picked & ~np.isin(train.labels, new)), tuple(new.tolist())
 
 
 def load_dataset(
@@ -86,7 +95,8 @@ def load_dataset(
     seed = data.split_seed if data.split_seed >= 0 else config.seed
     stratified = source is not None or is_listed(data.name)
     own_images = source is not None or not is_published(data.name)
-    parts, names, reader = read_parts(config, source, version)
+    parts, names, reader = read_parts(config, source, version, ledger)
+    parts["train"], new_classes = _new_classes(parts["train"])
     labelled = [part for role, part in parts.items() if role != "ordinary" and own_images]
     source_digest = digest([(part.images.digest(), part.labels.tolist()) for part in labelled])
     if own_images:
@@ -135,5 +145,5 @@ def load_dataset(
         raise TuringError(
             f"{data.name} has too few distinct images or groups to train, calibrate and test on"
         )
-    others = unseen, ordinary, contradicted, seen, ledger, source_digest
+    others = unseen, ordinary, contradicted, seen, ledger, source_digest, new_classes
     return Dataset(names, reader, train, holdout, test, *others)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from turing_jax.data import reviews
 from turing_jax.data.files import some
 from turing_jax.data.folders import read_folder
 from turing_jax.data.formats import frames_of
@@ -22,7 +23,13 @@ from turing_jax.data.table_rows import first_rows
 from turing_jax.errors import TuringError
 
 _MOST_TABLES = 20  # more are measurements, one beside each picture
-_OF_OUR_RESULTS = ({"p_value"}, {"same_as"}, {"prediction", "margin"})  # their headings
+_HEADINGS_OF_OURS = (
+    {"p_value"},
+    {"same_as"},
+    {"prediction", "margin"},
+    {"other", "this"},
+    {*reviews.COLUMNS},
+)
 
 
 class _Row(NamedTuple):
@@ -41,9 +48,9 @@ def _has_class_folders(folder: Listing) -> bool:
 
 
 def _may_hold_labels(table: Path) -> bool:
-    """Kaggle's sample of a submission has made-up labels, and our own results have none."""
+    """Kaggle's sample of a submission has made-up labels, and our own tables are no source's."""
     headings = {cell for _, rows in first_rows(table) for _, cells in rows[:1] for cell in cells}
-    ours = any(own <= headings for own in _OF_OUR_RESULTS)
+    ours = any(own <= headings for own in _HEADINGS_OF_OURS)
     return not ours and "submission" not in table.name.lower()
 
 
@@ -157,9 +164,12 @@ def frame_by_frame(listing: Listing) -> Listing:
 
 
 def read_listing(path: Path, hints: Hints) -> Listing:
-    listing = (
-        read_folder(path, hints) if path.is_dir() else _without_blanks(read_table(path, hints))
-    )
+    if path.is_dir():
+        listing = read_folder(path, hints)
+    elif reviews.is_review_table(path):
+        listing = reviews.read_reviews(path)
+    else:
+        listing = _without_blanks(read_table(path, hints))
     if not RULES[hints.version].exported_sets:
         return listing
     if path.is_dir() and hints.layout != "classes":

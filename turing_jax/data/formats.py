@@ -1,9 +1,11 @@
 """What a file is, by its first bytes, and which frames it holds. A frame's name is FILE[3]."""
 
 import contextlib
+import io
 import os
 import re
 import stat
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from PIL import Image, PngImagePlugin
@@ -20,6 +22,15 @@ FRAME = r"(?is)^(.*(?<!\.np[yz]))\[([0-9]+)\]$"
 _SAFE_LIBHEIF = (1, 23, 4)  # earlier ones overflow on a crafted file: CVE-2026-84383
 
 
+@dataclass(frozen=True)
+class FileBytes:
+    """A file's content. Nothing is ever opened by its name, which a client may have chosen."""
+
+    content: bytes = field(repr=False)
+    filename: str = ""
+    frame: int | None = None
+
+
 def file_and_frame(name: str) -> tuple[str, int | None]:
     found = re.match(FRAME, name)
     return (found[1], int(found[2])) if found and not os.path.lexists(name) else (name, None)
@@ -29,12 +40,20 @@ def file_of(name: str | os.PathLike[str]) -> str:
     return file_and_frame(os.fspath(name))[0]
 
 
-def open_file(path: str) -> BinaryIO:
-    if not stat.S_ISREG(os.stat(path).st_mode):
+def open_file(source: str | FileBytes) -> BinaryIO:
+    name = source.filename if isinstance(source, FileBytes) else source
+    if isinstance(source, str) and not stat.S_ISREG(os.stat(source).st_mode):
         raise ValueError("it is a pipe, a device or a folder, and no file")
-    if path.lower().endswith(RAW_ENDINGS):
+    if name.lower().endswith(RAW_ENDINGS):
         raise ValueError("it is a camera's raw file; export it as JPEG or TIFF")
-    return open(path, "rb")
+    if isinstance(source, str):
+        return open(source, "rb")
+    if not source.content:
+        raise ValueError("it is empty")
+    file = io.BytesIO(source.content)
+    if name.lower().endswith(dicom.ENDINGS):
+        file.name = dicom.ENDINGS[0]  # all that marks one without a preamble
+    return file
 
 
 def container_of(file: BinaryIO) -> str:
@@ -94,10 +113,11 @@ def _frames_in(file: BinaryIO) -> tuple[Any, int]:
     return range(count), MOST_ANIMATION_FRAMES
 
 
-def frames_of(path: str) -> list[str]:
+def frames_of(source: str | FileBytes) -> list[str]:
     """What to add to a file's name for each of its pictures: nothing, if it has only one."""
+    path = source if isinstance(source, str) else source.filename or "the picture"
     try:
-        with open_file(path) as file:
+        with open_file(source) as file:
             frames, most = _frames_in(file)
     except EOFError as error:
         raise TuringError(f"cannot read {path}: {error or 'it is cut short'}") from error

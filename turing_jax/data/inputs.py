@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +11,24 @@ from PIL import Image
 
 from turing_jax.data.arrays import read_numpy
 from turing_jax.data.files import find_pictures, is_unreadable_picture, warn_of_unread
-from turing_jax.data.formats import frames_of
+from turing_jax.data.formats import FileBytes, frames_of
 from turing_jax.data.images import as_pixels
 from turing_jax.data.pictures import Item, Shape
 from turing_jax.errors import TuringError
 
 _MOST_OBLONG = 12
+_BYTES = bytes, bytearray, memoryview
 
 
 @dataclass(frozen=True, slots=True)
 class Input:
-    """A picture file, a row of an array, an opened picture, or a path that is none of these."""
+    """A picture file, a row of an array, a picture in memory, or a path that is none of these."""
 
     path: str
     array: np.ndarray | None = None
     row: int = 0
     error: str = ""
-    picture: Image.Image | None = None
+    picture: Image.Image | FileBytes | None = None
 
     @property
     def item(self) -> Item:
@@ -43,6 +44,15 @@ def _frames(path: str) -> list[Input]:
         return [Input(path + frame) for frame in frames_of(path)]
     except TuringError as error:
         return [Input(path, error=str(error))]
+
+
+def _frames_in_memory(file: FileBytes) -> list[Input]:
+    try:
+        marks = frames_of(file)
+    except TuringError as error:
+        return [Input(file.filename, error=str(error))]
+    frames = (replace(file, frame=int(mark[1:-1])) if mark else file for mark in marks)
+    return [Input(file.filename + mark, picture=f) for mark, f in zip(marks, frames, strict=True)]
 
 
 def _in_folder(folder: Path) -> Iterator[Input]:
@@ -105,17 +115,22 @@ def is_array(images: Any) -> bool:
 
 
 def as_inputs(images: Any, shape: Shape | None = None, deep: bool = False) -> Iterator[Input]:
-    """Take an array, or any mix of arrays, opened pictures, files and folders."""
+    """Take an array, or any mix of arrays, opened pictures, files, their bytes and folders."""
     if is_array(images):
         array = np.asanyarray(images)
         pixels = as_pixels(_unambiguous(array, shape) if shape else array, "the array", deep)
         yield from (Input("", pixels, row) for row in range(len(pixels)))
         return
-    for one in [images] if is_path(images) or isinstance(images, Image.Image) else images:
+    alone = is_path(images) or isinstance(images, (Image.Image, *_BYTES))
+    for one in [images] if alone else images:
         if isinstance(one, Input):
             yield one
         elif is_path(one):
             yield from list_inputs([one], deep)
+        elif isinstance(one, (FileBytes, *_BYTES)):
+            yield from _frames_in_memory(
+                one if isinstance(one, FileBytes) else FileBytes(bytes(one))
+            )
         elif isinstance(one, Image.Image):
             yield Input(getattr(one, "filename", ""), picture=one)
         else:

@@ -14,6 +14,8 @@ MEANINGS = {
     "same group": "share a group with training images, and are set aside",
     "two labels": "are one picture under two labels, and are set aside",
     "outlier": "lie far from all the others, and are set aside",
+    "discarded": "were discarded in a review, and are left out",
+    "defective": "were labelled as not good, and are left out",
     "unknown kind": "form a cluster far from every class, and are set aside",
 }
 

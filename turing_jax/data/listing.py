@@ -60,6 +60,7 @@ class Listing:
     root: Path | None = None  # the folder or the table, where the items are its files
     remarks: list[str] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)  # a folder's files that are no pictures
+    discarded: list[Entry] = field(default_factory=list)  # in a review
 
     @property
     def tables(self) -> list[Path]:
@@ -74,6 +75,7 @@ class Listing:
             classes = [f"{name} {count}" for name, count in counts.items() if name is not None]
             title = role if len(self.splits) > 1 else "all"
             lines.append(f"  {title}: {len(entries)} pictures; {some(classes, 30) or 'no labels'}")
+        lines += [f"  discarded: {len(self.discarded)} pictures"] if self.discarded else []
         lines += [f"  {remark}" for remark in self.remarks]
         if names := [os.path.relpath(path, self.root) for path in self.passed_over]:
             lines.append(f"  passed over, as no pictures: {some(names)}")

@@ -8,7 +8,9 @@ import numpy as np
 
 from turing_jax.config import Config, fixed_size, items, needs_of
 from turing_jax.data import identity
+from turing_jax.data.additions import with_additions
 from turing_jax.data.images import ClassName, Images
+from turing_jax.data.ledger import Ledger
 from turing_jax.data.listing import Hints, Listing, Survey
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.readers import Pictures, Reader
@@ -100,7 +102,8 @@ def _open(config: Config, source: Source | Listing | None, version: int) -> Sour
         return source or open_source(data.name, resizing)
     if not (entries := source.splits.get("train")):
         raise TuringError(f"{data.name} has no training images, only a val or test split")
-    _check_class_count(len({entry.label for entry in entries}), config)
+    if not data.add:
+        _check_class_count(len({entry.label for entry in entries}), config)
     survey = Survey.of([entry.item for entry in entries], rules=RULES[version])
     reader = _reader(config, survey, version, listed=True)
     return Source(partial(source.read, rule=reader, cached=True), reader=reader)
@@ -113,7 +116,7 @@ def _only_class(train: Samples) -> str:
 
 
 def read_parts(
-    config: Config, given: Source | Listing | None, version: int
+    config: Config, given: Source | Listing | None, version: int, ledger: Ledger
 ) -> tuple[dict[str, Samples], list[ClassName], Reader]:
     """Each split, with its labels as indices. A validation split without them is `ordinary`."""
     source = _open(config, given, version)
@@ -124,6 +127,8 @@ def read_parts(
         parts["train"] = parts["train"].but(labels=np.full(len(parts["train"]), name))
     if "train" not in parts or parts["train"].labels is None:
         raise TuringError(f"{data.name} has no training images with labels")
+    if data.add:
+        parts = with_additions(parts, config, reader, ledger)
     if reader is None:
         *size, channels = parts["train"].images.image_shape
         reader = _reader(config, Survey(np.array([size]), channels), version, listed=False)
@@ -134,7 +139,7 @@ def read_parts(
             if part.names is None:
                 raise TuringError("data.groups reads file names, and these images have none")
             part = part.but(groups=identity.matched(part.names, data.groups))
-            if len(odd := part.names[part.groups == ""]):
+            if len(odd := part.names[(part.groups == "") & ~part.completed().vouched]):
                 raise TuringError(f"data.groups does not match {odd[0]}")
         prefix = "" if role == "train" else f"{role} "
         if part.labels is not None:

@@ -1,6 +1,5 @@
 """The one road from a file, an opened picture or an array to a model's pixels."""
 
-import io
 import os
 import threading
 from collections.abc import Callable
@@ -20,7 +19,7 @@ MOST_STRETCH = 1.1
 MARGIN_GREY = 128
 
 Shape = tuple[int, ...]  # height, width, channels
-Item = str | os.PathLike[str] | Image.Image | np.ndarray
+Item = str | os.PathLike[str] | Image.Image | np.ndarray | formats.FileBytes
 Narrowing = Callable[[np.ndarray, bool], np.ndarray]  # 16 bits to 8, and if the file states a range
 
 _BOMBS = (Image.DecompressionBombError, Image.DecompressionBombWarning)
@@ -101,6 +100,8 @@ def name_of(item: Item) -> str:
 def _stored(item: Item, least_side: int, rules: Rules) -> stored.Stored:
     if isinstance(item, np.ndarray):
         return stored.Stored(item)
+    if isinstance(item, formats.FileBytes):
+        return stored.of_file(formats.open_file(item), item.frame, least_side, rules)
     if not isinstance(item, Image.Image):
         path, frame = formats.file_and_frame(os.fspath(item))
         with formats.open_file(path) as file:
@@ -113,7 +114,7 @@ def _stored(item: Item, least_side: int, rules: Rules) -> stored.Stored:
     with _SHARED_FILES:
         item.fp.seek(0)  # type: ignore[attr-defined]
         content = item.fp.read()  # type: ignore[attr-defined]
-    return stored.of_file(io.BytesIO(content), None, least_side, rules)
+    return _stored(formats.FileBytes(content), least_side, rules)
 
 
 def picture_of(pixels: np.ndarray, rules: Rules = RULES[LATEST]) -> Image.Image:
@@ -173,7 +174,8 @@ def own_size(picture: Image.Image) -> tuple[int, ...]:
 def is_too_large(item: Item) -> bool:
     """From a file's header alone. Any other fault is left for `read_picture` to name."""
     try:
-        with formats.open_file(name_of(item)) as file:
+        source = item if isinstance(item, formats.FileBytes) else name_of(item)
+        with formats.open_file(source) as file:
             check_size(*formats.open_with_pillow(file).size)
     except Exception as error:
         return isinstance(error, (PastLimit, *_BOMBS))

@@ -23,6 +23,6 @@ class Rules(NamedTuple):
 # Formats 1 and 2 recognise their images by version 1, and read them by version 2.
 RULES = {1: Rules(), 2: Rules(true_colours=True)}
 RULES[3] = Rules(True, True, True, True, True)
-RULES[5] = Rules(*[True] * len(Rules._fields))
+RULES[5] = RULES[6] = Rules(*[True] * len(Rules._fields))
 RULES[4] = RULES[5]._replace(seeded_limit=False)
 LATEST = max(RULES)

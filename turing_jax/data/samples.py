@@ -11,7 +11,7 @@ import numpy as np
 
 from turing_jax.data.images import ClassName, Images
 
-_COLUMNS = ("labels", "names", "groups", "copies", "sizes", "errors", "sketches", "kinds", "masks")
+_COLUMNS = "labels names groups copies sizes errors sketches kinds masks vouched picked".split()
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,8 @@ class Samples:
     sketches: Any = None  # by which near-copies are found
     kinds: Any = None  # the labels as given, which for a model of one class name the defects
     masks: Any = None  # the file that marks a picture's defect, or ""
+    vouched: Any = None  # whether it was labelled in a review, so that it is never an outlier
+    picked: Any = None  # whether it is no fair sample, so that it trains and does not calibrate
     root: Path | None = None  # where the names start, if they are files
 
     def __len__(self) -> int:
@@ -74,6 +76,7 @@ class Samples:
             "names": np.strings.add(f"{prefix}row ", rows.astype(f"U{len(str(len(self)))}")),
             "groups": np.full(len(self), ""),
             "labels": np.full(len(self), -1),
+            **dict.fromkeys(("vouched", "picked"), np.zeros(len(self), bool)),
         }
         filled = self.but(**{k: v for k, v in defaults.items() if vars(self)[k] is None})
         return filled.but(groups=filled.groups.astype(str))

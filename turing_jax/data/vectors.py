@@ -1,5 +1,6 @@
 """The reader of a user's own embeddings."""
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from turing_jax.data.arrays import read_numpy
+from turing_jax.data.formats import FileBytes
 from turing_jax.data.images import Images, as_labels
 from turing_jax.data.inputs import is_path
 from turing_jax.data.listing import Hints
@@ -70,33 +72,44 @@ class Vectors(Reader):
         samples = reader.read(given, labels, groups)
         return Source(lambda role: samples if role == "train" else None, reader=reader)
 
-    def _each(self, given: Any) -> Iterator[Samples]:
+    def _rows(self, columns: dict[str, Any], path: str, strict: bool = False) -> Samples:
         """Rows that no float32 arithmetic could take have an error, and are zeros."""
-        files = [given] if is_path(given) else given
-        if not (isinstance(files, list) and files and all(map(is_path, files))):
-            files = [""]
-        for path in files:
-            columns = _in_file(local_path(path)) if path else {"features": given}
-            arrays = _as_arrays(columns.pop("features"))
-            if tuple(array.shape[1] for array in arrays) not in (self.sizes, self.shape):
-                shapes = ", ".join(str(array.shape) for array in arrays)
-                raise TuringError(
-                    f"the features have shape {shapes}, but the model's sizes are {self.sizes}"
-                )
-            rows = np.concatenate(arrays, axis=1)
-            if not path and len(bad := np.flatnonzero(~np.isfinite(rows).all(1))):
-                raise TuringError(f"the features hold NaN or infinity, first in row {bad[0]}")
-            errors = [""] * len(rows)
-            for row in np.flatnonzero(~(abs(rows) <= _LARGEST_VALUE).all(1)):
-                errors[row] = (
-                    f"row {row} holds NaN, or a value past the limit of {_LARGEST_VALUE:g}"
-                )
-                rows[row] = 0
-            names = np.array([path and f"{path}[{row}]" for row in range(len(rows))], str)
-            columns = {
-                key: as_labels(value, len(rows), f"{path}: {key}") for key, value in columns.items()
-            }
-            yield Samples(Images(rows), names=names, errors=np.array(errors, str), **columns)
+        arrays = _as_arrays(columns.pop("features"))
+        if tuple(array.shape[1] for array in arrays) not in (self.sizes, self.shape):
+            shapes = ", ".join(str(array.shape) for array in arrays)
+            raise TuringError(
+                f"the features have shape {shapes}, but the model's sizes are {self.sizes}"
+            )
+        rows = np.concatenate(arrays, axis=1)
+        if strict and len(bad := np.flatnonzero(~np.isfinite(rows).all(1))):
+            raise TuringError(f"the features hold NaN or infinity, first in row {bad[0]}")
+        errors = [""] * len(rows)
+        for row in np.flatnonzero(~(abs(rows) <= _LARGEST_VALUE).all(1)):
+            errors[row] = f"row {row} holds NaN, or a value past the limit of {_LARGEST_VALUE:g}"
+            rows[row] = 0
+        names = np.array([path and f"{path}[{row}]" for row in range(len(rows))], str)
+        columns = {
+            key: as_labels(value, len(rows), f"{path}: {key}") for key, value in columns.items()
+        }
+        return Samples(Images(rows), names=names, errors=np.array(errors, str), **columns)
+
+    def _sent(self, file: FileBytes) -> Samples:
+        """An .npy file's rows, or one with its error. An archive could unpack to any size."""
+        try:
+            array = np.lib.format.read_array(io.BytesIO(file.content))
+            return self._rows({"features": np.atleast_2d(array)}, file.filename)
+        except Exception as error:  # A header is parsed as Python, which raises every kind.
+            cause = str(error) if isinstance(error, TuringError) else "it is no .npy file"
+        names, errors = np.array([[file.filename], [f"cannot read the features: {cause}"]])
+        return Samples(Images(np.zeros((1, *self.shape), np.float32)), names=names, errors=errors)
+
+    def _each(self, given: Any) -> Iterator[Samples]:
+        files = [given] if is_path(given) else given if isinstance(given, list) else []
+        if files and all(isinstance(file, FileBytes) for file in files):
+            return map(self._sent, files)
+        if files and all(map(is_path, files)):
+            return (self._rows(_in_file(local_path(path)), path) for path in files)
+        return iter([self._rows({"features": given}, "", strict=True)])
 
     def stream(self, given: Any, size: int) -> Iterator[Samples]:
         for samples in self._each(given):

@@ -1,6 +1,6 @@
 """A saved model on labelled images, to metrics and a report. It needs no training data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,14 @@ import numpy as np
 from turing_jax.data.inputs import is_path
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name, with_masks
-from turing_jax.deploy.intake import UNKNOWN, UNLABELLED, take, warn_of_unknown
+from turing_jax.data.samples import Samples
+from turing_jax.deploy import intake
+from turing_jax.deploy.intake import UNKNOWN, UNLABELLED, warn_of_unknown
 from turing_jax.deploy.outputs import check_results, results_in
+from turing_jax.deploy.rivalry import Rival, check_comparable, compared
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
+from turing_jax.report import changes
 from turing_jax.report.page import render_page
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.devices import local_mesh
@@ -21,6 +25,7 @@ from turing_jax.scoring import evaluation
 
 _FILES = "metrics.json", "report.html", "set_aside.csv", "scores.npz"
 _METRICS, _REPORT, _SET_ASIDE, _SCORES = _FILES
+_CHANGED = "changed.csv"
 
 
 def _strays(model: Contents, ood: Any, ledger: Ledger) -> dict[str, list[OodPart]]:
@@ -52,13 +57,46 @@ def _names(sets: dict[str, list[OodPart]]) -> dict[str, Any]:
     }
 
 
+def _new_samples(
+    model: Contents, other: Contents | None, given: tuple[Any, Any, Any], ledger: Ledger
+) -> tuple[Samples, Rival | None]:
+    """Each model reads the images in its own way, and neither is judged on what either has seen."""
+    reader, hints = model.description.reader, intake.hints_for(model)
+    read = reader.read(*given, "test", hints)
+    samples = intake.identified(model, read, "test")
+    seen, rival = intake.seen_by(model, samples), None
+    if other:
+        if (its_reader := other.description.reader) != reader:
+            read = its_reader.read(*given, "test", hints)
+        if len(read) != len(samples):
+            raise TuringError("the images changed while they were being read")
+        theirs = intake.identified(other, read, "test")
+        seen = np.isin(samples.copies, samples.copies[seen | intake.seen_by(other, theirs)])
+        if seen.all():
+            raise TuringError(
+                f"one model or the other has seen all {len(seen)} images; give them new ones"
+            )
+        rival = Rival(other, theirs.select(~seen))
+    return intake.unseen(samples, seen, "test", ledger), rival
+
+
 def evaluate(
-    model: Contents, images: Any, labels: Any, groups: Any, ood: Any, output: Path | None
+    model: Contents,
+    given: tuple[Any, Any, Any],
+    ood: Any,
+    output: Path | None,
+    other: Contents | None = None,
 ) -> dict[str, Any]:
+    """`given` has the images, their labels and their groups."""
     if output:
-        check_results(output, _FILES)
-    description, ledger = model.description, Ledger()
-    samples, unknown = take(model, images, labels, groups, "test", ledger)
+        check_results(output, (*_FILES, *[_CHANGED] * bool(other)))
+    if other:
+        check_comparable(model, other)
+    description, ledger, images = model.description, Ledger(), given[0]
+    if isinstance(images, Iterator):  # which two models would both read
+        given = list(images), *given[1:]
+    samples, rival = _new_samples(model, other, given, ledger)
+    unknown = intake.unknown_in(samples)
     if UNLABELLED in samples.labels:
         raise TuringError("evaluating needs labels: class folders, a table, or one for each image")
     if not (test := samples.select(samples.labels >= 0)):
@@ -81,11 +119,15 @@ def evaluate(
     )
     figures |= {"model": model.id, "set_aside": ledger.counts(), "unseen": unknown}
     figures |= {"evaluated": str(images) if is_path(images) else "arrays"}
+    changed: list[changes.Change] = []
+    if rival:
+        figures["against"], changed = compared(model, samples, scores, rival)
     if output:
         with results_in(output) as scratch:
-            write_text(
-                scratch / _REPORT, render_page(description.config, figures, scores, test, sets)
-            )
+            page = render_page(description.config, figures, scores, test, sets, changed=changed)
+            write_text(scratch / _REPORT, page)
+            if rival:
+                write_text(scratch / _CHANGED, as_csv(changes.table(changed)))
             write_text(scratch / _SET_ASIDE, as_csv(ledger.table()))
             np.savez(scratch / _SCORES, **scores, **_names({"test": [OodPart("", test)]} | sets))
             write_json(scratch / _METRICS, figures)

@@ -1,6 +1,5 @@
 """The rates that a user asks for, turned into thresholds once for `predict` and the export."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ class Thresholds(NamedTuple):
     score_above: float  # the same bound, on the uncertainty
     doubt_below: float | None
     least_probability: np.ndarray | None  # for each class
+    notes: tuple[str, ...] = ()  # what whoever asked should be told
 
     def __call__(self, found: dict[str, Any]) -> dict[str, Any]:
         """Return `flagged`, and `accepted` and `candidates` if they were asked for."""
@@ -37,10 +37,10 @@ def thresholds(
     coverage: float | None = None,
 ) -> Thresholds:
     """A rate that was asked for and cannot be had is refused. The default one gives way."""
-    held = verdict.calibration_size
+    held, notes = verdict.calibration_size, []
     if false_alarm_rate is None:
         false_alarm_rate = verdict.default_rate
-        verdict.warn_if_few()
+        notes.append(conformal.raised_rate(held, verdict.constants.false_alarm_rate))
     elif message := conformal.shortfall(held, false_alarm_rate):
         raise TuringError(message)
     if classes == 1 and (error_rate is not None or coverage is not None):
@@ -54,10 +54,14 @@ def thresholds(
         if bound.too_few:
             raise TuringError(bound.shortfall)
         if bound.shortfall:
-            warnings.warn(f"{bound.shortfall}. Every image goes to review", stacklevel=3)
+            notes.append(f"{bound.shortfall}. Every image goes to review")
         doubt_below = bound.doubt_below
     if coverage is not None:
-        least = guarantees.least_probabilities(verdict.labelled_images(), classes, coverage)
+        least = verdict.least_probabilities(classes, coverage)
+        if verdict.unfair_classes:
+            notes.append(f"{guarantees.UNFAIR}. Until then it is always a candidate")
     p_value = conformal.threshold(held, false_alarm_rate)
     score = conformal.score_threshold(verdict.state["calibration"], false_alarm_rate)
-    return Thresholds(false_alarm_rate, p_value, score, doubt_below, least)
+    return Thresholds(
+        false_alarm_rate, p_value, score, doubt_below, least, tuple(filter(None, notes))
+    )

@@ -2,7 +2,6 @@
 
 import warnings
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
@@ -36,41 +35,57 @@ def _in_bank(model: Contents, samples: Samples) -> np.ndarray:
     return np.linalg.norm(unit(found["features"]) - closest, axis=1) < 1e-4
 
 
-def take(
-    model: Contents, images: Any, labels: Any, groups: Any, role: str, ledger: Ledger
-) -> tuple[Samples, dict[str, int]]:
-    """Return them with their classes' indices, and the count of each class that the model lacks."""
+def _classes(model: Contents) -> list[str]:
+    return [composed(str(name)) for name in model.description.class_names]
+
+
+def hints_for(model: Contents) -> Hints:
+    return Hints.of(model.description.config)._replace(layout="auto", classes=set(_classes(model)))
+
+
+def identified(model: Contents, samples: Samples, role: str) -> Samples:
+    """With their copies, groups, and classes' indices. The labels as given become their `kinds`."""
     reader, pattern = model.description.reader, model.description.config.data.groups
-    classes = [composed(str(name)) for name in model.description.class_names]
-    hints = Hints.of(model.description.config)._replace(layout="auto", classes=set(classes))
-    samples, unknown = reader.read(images, labels, groups, role, hints), Counter[str]()
+    classes = _classes(model)
     if samples.labels is not None:
         names = [composed(str(n)) for n in samples.labels.tolist()]
         places = {name: at for at, name in enumerate(classes)}
-        matched = among(set(names), hints.classes)
+        matched = among(set(names), set(classes))
         if role == "test" and not classes[1:]:
             matched = good_among(names, classes[0])
         index = {name: places[known] for name, known in matched.items()}
-        unknown.update(name for name in names if name not in index)
         samples = samples.but(
             labels=np.array([index.get(name, UNKNOWN) for name in names]), kinds=np.array(names)
         )
     elif not classes[1:]:
         samples = samples.but(labels=np.zeros(len(samples), int))
-    samples, where = samples.completed(), "calibration" if role == "val" else role
+    samples = samples.completed()
     if pattern and not any(samples.groups):
         samples = samples.but(groups=identity.matched(samples.names, pattern))
-    samples = identity.identified(samples, reader, identity.choose_grouper(samples, classes))[0]
-    seen = model.seen.holds(samples, reader)
+    return identity.identified(samples, reader, identity.choose_grouper(samples, classes))[0]
+
+
+def seen_by(model: Contents, samples: Samples) -> np.ndarray:
+    seen = model.seen.holds(samples, model.description.reader)
     seen |= False if model.fingerprinted else _in_bank(model, samples)
-    if (seen := np.isin(samples.copies, samples.copies[seen])).all():
+    return np.isin(samples.copies, samples.copies[seen])
+
+
+def unseen(samples: Samples, seen: np.ndarray, where: str, ledger: Ledger) -> Samples:
+    if seen.all():
         raise TuringError(
             f"all {len(samples)} images have already fitted or calibrated this model, or are "
             "copies of such, so any figure from them would be false; give it new ones"
         )
     samples = ledger.without(samples, seen, where, "seen")
     identity.list_copies(samples, ledger, where)
-    return samples, dict(unknown)
+    return samples
+
+
+def unknown_in(samples: Samples) -> dict[str, int]:
+    """The count of each class that the model lacks."""
+    lacking = samples.labels == UNKNOWN
+    return dict(Counter(samples.kinds[lacking].tolist())) if lacking.any() else {}
 
 
 def warn_of_unknown(unknown: dict[str, int], fate: str) -> None:

@@ -1,8 +1,9 @@
 """A saved model as users meet it: images in, verdicts out."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -10,73 +11,25 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.data.decoding import at_once
-from turing_jax.data.images import ClassName
+from turing_jax.data.images import ClassName, Images
 from turing_jax.data.inputs import is_path
 from turing_jax.data.samples import Samples
-from turing_jax.deploy.decisions import DECISIONS, Thresholds, thresholds
+from turing_jax.deploy.decisions import Thresholds, thresholds
 from turing_jax.deploy.early_prediction import EarlyPrediction, EarlyPredictor
 from turing_jax.deploy.onnx_export import export_onnx
 from turing_jax.deploy.outputs import check_output
+from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, located, verdicts_of
 from turing_jax.deploy.saved_model import Contents, load_contents, save_model
 from turing_jax.errors import TuringError
-from turing_jax.posthoc import defect_maps
 from turing_jax.posthoc.verdict import MAP, SCORE
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.storage import local_path
 from turing_jax.scoring.head import RAW_OUTPUTS
 from turing_jax.scoring.inference import Batch, Pass
-from turing_jax.scoring.panel import NEAREST
 from turing_jax.scoring.scorer import scores_in
 
 DEFAULT_BATCH_SIZE = 32
-VERDICT_OUTPUTS = (
-    *("prediction", "confidence", SCORE + "fused", "p_value", "reason"),
-    *("doubt", "probabilities", "evidence"),
-)
-_SMALL_BATCHES = (1, 2, 8)
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """One entry for each image. An unreadable file has an `error`, NaN scores, and is flagged."""
-
-    path: np.ndarray
-    prediction: np.ndarray  # the class's name, or its number where classes have no names
-    confidence: np.ndarray  # the probability that the prediction is right; NaN with one class
-    uncertainty: np.ndarray  # the fused score; higher is more unfamiliar
-    p_value: np.ndarray
-    flagged: np.ndarray
-    error: np.ndarray
-    reason: np.ndarray  # for a flagged image, the depth that objected most
-    class_index: np.ndarray  # -1 for an unreadable file
-    probabilities: Any = None  # (images, classes)
-    evidence: Any = None  # (images, reasons), in standard deviations of ordinary images
-    decision: Any = None  # "accept" or "review", with `error_rate`
-    candidates: Any = None  # (images, classes) booleans, with `coverage`
-    nearest: Any = None  # (images, 3) names of training images, with `explain`
-    # With `maps`, each at its picture's own size; None for an unreadable file.
-    maps: Any = None  # (height, width), in standard deviations of good pictures' peaks
-    masks: Any = None  # (height, width) booleans; empty unless it is flagged
-    boxes: Any = None  # (regions, 4): left, top, right, bottom, the hottest first
-
-    def __len__(self) -> int:
-        return len(self.path)
-
-
-def _joined(chunks: list[Any]) -> Any:
-    columns = ([getattr(chunk, field.name) for chunk in chunks] for field in fields(chunks[0]))
-    return type(chunks[0])(*(None if c[0] is None else np.concatenate(c) for c in columns))
-
-
-def _located(verdicts: Prediction, grids: Any, samples: Samples, limits: Thresholds) -> Prediction:
-    maps, masks, boxes = np.full((3, len(samples)), None)
-    for row in np.flatnonzero(verdicts.error == ""):
-        maps[row] = defect_maps.enlarged(
-            grids[row], samples.own_size(row), samples.images.image_shape
-        )
-        masks[row] = defect_maps.marked(maps[row], verdicts.flagged[row], limits.score_above)
-        boxes[row] = defect_maps.boxes(masks[row], maps[row])
-    return replace(verdicts, maps=maps, masks=masks, boxes=boxes)
+SMALL_BATCHES = (1, 2, 8)
 
 
 @dataclass(eq=False)
@@ -87,6 +40,7 @@ class Model(Contents):
     def __post_init__(self) -> None:
         if self.batch_size < 1:
             raise TuringError(f"the batch size must be at least 1, not {self.batch_size}")
+        self._passes: dict[tuple[tuple[str, ...], int], Pass] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Compiled programs belong to this process's devices, and are made anew."""
@@ -101,34 +55,41 @@ class Model(Contents):
         """The default: 0.05, or the lowest that a small calibration set can keep."""
         return self.scorer.verdict.default_rate
 
-    def _pass(self, wanted: Iterable[str]) -> Pass:
-        size = self.scorer.encoder.batch_size(self.batch_size)
-        quick = self.quick_start and not self.scorer.encoder.heavy
-        return Pass(self.scorer, wanted, size, local_mesh(size), quick, _SMALL_BATCHES)
+    @property
+    def has_maps(self) -> bool:
+        return MAP in self.scorer.head.reported
 
     @property
-    def _wanted(self) -> tuple[str, ...]:
-        return (*VERDICT_OUTPUTS, *[MAP] * (MAP in self.scorer.head.reported))
+    def at_a_time(self) -> int:
+        """The batch that the model computes."""
+        return self.scorer.encoder.batch_size(self.batch_size)
 
-    @cached_property
-    def _verdicts(self) -> Pass:
-        return self._pass(self._wanted)
+    def computed(self, names: tuple[str, ...], images: Images) -> Batch:
+        """These of the scorer's outputs. Each set of names is compiled once."""
+        # A lone image gets one device with all the cores' threads, where others would only pad it.
+        mesh = local_mesh(1 if len(images) == 1 else self.at_a_time)
+        if (key := (names, mesh.size)) not in self._passes:
+            quick = self.quick_start and not self.scorer.encoder.heavy
+            run = Pass(self.scorer, names, self.at_a_time, mesh, quick, SMALL_BATCHES)
+            self._passes[key] = run
+        return self._passes[key](images)
 
-    @cached_property
-    def _explained(self) -> Pass:
-        return self._pass((*self._wanted, "nearest"))
-
-    @cached_property
-    def _scores(self) -> Pass:
-        return self._pass(SCORE + name for name in self.scorer.score_names)
-
-    @cached_property
-    def _outputs(self) -> Pass:
-        return self._pass(RAW_OUTPUTS)
+    def verdict_outputs(self, explain: bool, maps: bool = False) -> tuple[str, ...]:
+        """What `verdicts_of` reads."""
+        if maps and not self.has_maps:
+            raise TuringError("this model has no maps; they need one trained with --config=inspect")
+        nearest = ["nearest"] if explain and self.nearest else []
+        return (*VERDICT_OUTPUTS, *[MAP] * self.has_maps, *nearest)
 
     @cached_property
     def _early(self) -> EarlyPredictor:
         return EarlyPredictor(self.scorer.head, self.class_names)
+
+    def _limits(self, *rates: float | None) -> Thresholds:
+        limits = thresholds(self.scorer.verdict, len(self.class_names), *rates)
+        for text in limits.notes:
+            warnings.warn(text, stacklevel=3)
+        return limits
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Another model that is there is kept, as FOLDER.previous."""
@@ -146,9 +107,7 @@ class Model(Contents):
     ) -> None:
         """Write one ONNX file that holds these rates, with the flags of `turing export`."""
         check_output(local_path(path), self.home)
-        limits = thresholds(
-            self.scorer.verdict, len(self.class_names), false_alarm_rate, error_rate, coverage
-        )
+        limits = self._limits(false_alarm_rate, error_rate, coverage)
         export_onnx(self, local_path(path), limits, any_size, portable)
 
     def evaluate(
@@ -159,14 +118,18 @@ class Model(Contents):
         groups: Any = None,
         ood: Any = None,
         output: str | os.PathLike[str] | None = None,
+        against: "Model | str | os.PathLike[str] | None" = None,
     ) -> dict[str, Any]:
         """Return the metrics on a folder, a table, or images with their `labels`.
 
         `ood` gives strays: paths, or images by name. `output` receives the report.
+        `against` is another model, to compare with on the images that neither has seen.
         """
         from turing_jax.deploy.assessment import evaluate
 
-        return evaluate(self, images, labels, groups, ood, local_path(output) if output else None)
+        other = against if against is None or isinstance(against, Model) else load(against)
+        folder = local_path(output) if output else None
+        return evaluate(self, (images, labels, groups), ood, folder, other)
 
     def calibrate(self, images: Any, labels: Any = None, *, groups: Any = None) -> "Model":
         """Return a new model, whose verdict is reset on a site's ordinary images.
@@ -178,20 +141,25 @@ class Model(Contents):
         return calibrate(self, images, labels, groups)
 
     def _chunks(self, images: Any, few: bool = False) -> Iterator[Samples]:
-        reader, batch = self.description.reader, self.scorer.encoder.batch_size(self.batch_size)
+        reader, batch = self.description.reader, self.at_a_time
         return reader.stream(images, batch * (1 if few else max(1, at_once(reader.shape) // batch)))
 
-    def _arrays(self, run: Pass, images: Any) -> Batch:
+    def _arrays(self, names: tuple[str, ...], images: Any) -> Batch:
         found = []
         for samples in self._chunks(images):
             if any(samples.errors):
                 raise TuringError(next(filter(None, samples.errors)))
-            found.append(run(samples.images))
+            found.append(self.computed(names, samples.images))
         return {name: np.concatenate([each[name] for each in found]) for name in found[0]}
 
     def scores(self, images: Any) -> dict[str, np.ndarray]:
         """Return every score that this model supports, by name. Higher is more uncertain."""
-        return scores_in(self._arrays(self._scores, images))
+        names = tuple(SCORE + name for name in self.scorer.score_names)
+        return scores_in(self._arrays(names, images))
+
+    def embed(self, images: Any) -> np.ndarray:
+        """Return (N, D) embeddings: the `features` of `outputs`, which the detectors read."""
+        return self._arrays(("features",), images).get("features", np.empty((0, 0), np.float32))
 
     def outputs(self, images: Any) -> dict[str, np.ndarray]:
         """Return `logits`, `features`, `exit_logits` (N, heads, classes) and `exit_variances`.
@@ -200,11 +168,11 @@ class Model(Contents):
         already shrunk by their variance, which is 0 for a head that is no Gaussian process.
         Solved exits each have a variance, and only the last has logits.
         """
-        return self._arrays(self._outputs, images)
+        return self._arrays(RAW_OUTPUTS, images)
 
     def predict_early(self, images: Any, threshold: float) -> EarlyPrediction:
         """Stop each image at the first exit whose softmax reaches `threshold`, with no verdict."""
-        return _joined(list(self.stream_early(images, threshold)))
+        return joined(list(self.stream_early(images, threshold)))
 
     def stream_early(self, inputs: Any, threshold: float) -> Iterator[EarlyPrediction]:
         """Like `predict_early`, but a few hundred at a time."""
@@ -220,9 +188,9 @@ class Model(Contents):
         explain: bool = False,
         maps: bool = False,
     ) -> Prediction:
-        """Judge an array (N, H, W) or (N, H, W, C), or a list of arrays, pictures and paths."""
+        """Judge an array (N, H, W[, C]), or a list of arrays, pictures, paths and files' bytes."""
         rates = {"error_rate": error_rate, "coverage": coverage}
-        return _joined(
+        return joined(
             list(self.stream(images, false_alarm_rate, explain=explain, maps=maps, **rates))
         )
 
@@ -246,16 +214,13 @@ class Model(Contents):
         maps: bool = False,
     ) -> Iterator[Prediction]:
         """Like `predict`, but a few hundred at a time. A bad rate is refused at once."""
-        limits = thresholds(
-            self.scorer.verdict, len(self.class_names), false_alarm_rate, error_rate, coverage
-        )
-        if maps and MAP not in self._wanted:
-            raise TuringError("this model has no maps; they need one trained with --config=inspect")
-        run = self._explained if explain and self.nearest else self._verdicts
+        limits = self._limits(false_alarm_rate, error_rate, coverage)
+        names = self.verdict_outputs(explain, maps)
 
         def judged(samples: Samples) -> Prediction:
-            verdicts = self._judge(found := run(samples.images), samples, limits)
-            return _located(verdicts, found.get(MAP, ()), samples, limits) if maps else verdicts
+            found = self.computed(names, samples.images)
+            verdicts = verdicts_of(self, found, samples, limits)
+            return located(verdicts, found, samples, limits) if maps else verdicts
 
         # A map takes far more memory than the pixels that the model sees.
         return map(judged, self._chunks(inputs, few=maps))
@@ -269,46 +234,6 @@ class Model(Contents):
         given, swapped = self.predict(pixels), self.predict(pixels[..., ::-1])
         calmer = (swapped.uncertainty < given.uncertainty).mean()
         return calmer > 0.8 and swapped.flagged.mean() < max(0.25, 2 * self.false_alarm_rate)
-
-    def _judge(self, found: Batch, samples: Samples, limits: Thresholds) -> Prediction:
-        reasons = self.scorer.verdict.reasons
-        if not found:
-            found = {name: np.empty(0, int) for name in VERDICT_OUTPUTS}
-            found["probabilities"] = np.empty((0, len(self.class_names)))
-            found["evidence"] = np.empty((0, len(reasons)))
-        overflowed = ~np.isfinite(found[SCORE + "fused"]) & (samples.errors == "")
-        error = np.where(overflowed, "its values are too large to be scored", samples.errors)
-        failed, decided = error != "", limits(found)
-        names = np.array(self.class_names)[found["prediction"]]
-        if words := self.scorer.head.words:
-            words = words if self.scorer.verdict.calibration_size else ("", "")
-            names = np.array(words)[decided["flagged"].astype(int)]
-        names[failed] = "" if names.dtype.kind == "U" else -1
-
-        def known(values: Any, otherwise: Any = np.nan) -> Any:
-            return np.where(failed, otherwise, values.T).T
-
-        optional = {}
-        if "accepted" in decided:
-            optional["decision"] = np.array(DECISIONS)[known(decided["accepted"], 0)]
-        if "candidates" in decided:
-            optional["candidates"] = known(decided["candidates"], False)
-        if "nearest" in found:
-            optional["nearest"] = known(np.array(self.nearest)[found["nearest"][:, :NEAREST]], "")
-        return Prediction(
-            path=samples.names,
-            prediction=names,
-            confidence=known(found["confidence"]),
-            uncertainty=known(found[SCORE + "fused"]),
-            p_value=known(found["p_value"]),
-            flagged=decided["flagged"] | failed,
-            error=error,
-            reason=np.where(decided["flagged"] & ~failed, np.array(reasons)[found["reason"]], ""),
-            class_index=known(found["prediction"], -1),
-            probabilities=known(found["probabilities"]),
-            evidence=known(found["evidence"]),
-            **optional,
-        )
 
 
 def load(

@@ -15,7 +15,8 @@ from turing_jax.data.ledger import Ledger
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
 from turing_jax.data.spellings import GOOD
-from turing_jax.deploy.intake import UNKNOWN, UNLABELLED, take, warn_of_unknown
+from turing_jax.deploy import intake
+from turing_jax.deploy.intake import UNKNOWN, UNLABELLED, warn_of_unknown
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.posthoc.held import Findings, Held
@@ -100,7 +101,10 @@ def _check_all_good(samples: Samples, unknown: dict[str, int], only_class: Class
 
 
 def _ordinary(model: Contents, images: Any, labels: Any, groups: Any, ledger: Ledger) -> Samples:
-    samples, unknown = take(model, images, labels, groups, "val", ledger)
+    given = model.description.reader.read(images, labels, groups, "val", intake.hints_for(model))
+    samples = intake.identified(model, given, "val")
+    unknown = intake.unknown_in(samples)
+    samples = intake.unseen(samples, intake.seen_by(model, samples), "calibration", ledger)
     one_class, foreign = not model.description.class_names[1:], (samples.labels == UNKNOWN).all()
     if labels is None and one_class:
         _check_all_good(samples, unknown, model.description.class_names[0])

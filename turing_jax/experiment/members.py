@@ -61,7 +61,8 @@ def unseen_by_members(dataset: Dataset, config: Config, members: list[Contents])
     """Keep the hold-out and test images that no member trained on."""
     for path, member in zip(items(config.ensemble.members), members, strict=True):
         settings = override(
-            member.description.config, {name: config[name] for name in ("data.name", "data.layout")}
+            member.description.config,
+            {name: config[name] for name in ("data.name", "data.add", "data.layout")},
         )
         for version in sorted(RULES, reverse=True):
             theirs = load_dataset(settings, version=version)

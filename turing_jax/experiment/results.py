@@ -74,7 +74,8 @@ def evaluate(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples
     scorer, tested, history = outcome.model.scorer, job.dataset.test, _history(job)
     judge = evaluation.Judge(scorer, outcome.encode, job.config.eval.batch_size, scorer.head.mesh())
     if outcome.left_out and not len(tested):
-        tested, inside = outcome.left_out.samples, judge.left_out(outcome.left_out)
+        left_out = outcome.left_out.fair()
+        tested, inside = left_out.samples, judge.left_out(left_out)
     else:
         inside = judge(tested, "test")
     figures, scores = evaluation.evaluate(judge, inside, tested, job.dataset.class_names, job.ood)
@@ -128,7 +129,8 @@ def write(
     write_text(folder.report, page)
     write_text(folder.set_aside, as_csv(dataset.ledger.table()))
     outliers = [remark for remark in dataset.ledger if remark.reason == "outlier"]
-    write_json(folder.names, {"model": model.id, "nearest": model.nearest, "outliers": outliers})
+    names = {"model": model.id, "nearest": model.nearest, "outliers": outliers}
+    write_json(folder.names, names | {"root": str(dataset.train.root or "")})
     if dataset.train.root:
         roles = {role: getattr(dataset, role).names for role in ("train", "holdout", "test")}
         write_json(folder.split, {role: names.tolist() for role, names in roles.items()})

@@ -182,6 +182,9 @@ def prepare(
         weights = weights._replace(moments=(first.mean, first.std))
     description = _describe(config, dataset, RULES[version], backbone, weights.moments)
     groups = [each.groups.tolist() for each in (dataset.train, dataset.holdout, dataset.ordinary)]
+    if config.data.add:
+        groups += [dataset.train.picked.tolist(), dataset.train.vouched.tolist()]
+        groups.append(dataset.new_classes)
     origin = {"data_sha256": data_digest, "groups_sha256": digest(groups)}
     origin |= {"members_sha256": members_digest(members), "backbone_sha256": weights.sha256}
     if config.inspect.ignore:
@@ -203,12 +206,23 @@ def _warn_if_edited(job: Job) -> None:
         )
 
 
+def _warn_if_less_is_added(job: Job) -> None:
+    before = job.folder.stored().get("data", {}).get("add", "")
+    if before not in job.config.data.add:
+        warnings.warn(
+            f"{job.folder.path} was last trained with --add={before}; what is not named again "
+            "is not trained on",
+            stacklevel=4,
+        )
+
+
 def bring_up_to_date(job: Job) -> dict[str, Any]:
     config, folder, inputs_digest = job.config, job.folder, _inputs_digest(job)
     with folder.locked(trains(config)):
         folder.check(config, job.facts)
         own_backbone.check_probe(folder.stored().get("probe"), job.description.probe, folder.path)
         _warn_if_edited(job)
+        _warn_if_less_is_added(job)
         has_network, current = _stored_model(job)
         if not (current and (figures := folder.results_for(inputs_digest))):
             # No result is touched until the new ones are in hand.

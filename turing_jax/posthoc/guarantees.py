@@ -10,6 +10,10 @@ from turing_jax.errors import TuringError
 
 RISK = 0.1  # the chance, over calibration sets, that an error rate is not held
 FEWEST_FOR_A_CLASS = 19  # calibration images, for promises of its own
+UNFAIR = (
+    "a class is known only from added pictures, which are no fair sample of it; "
+    "`turing calibrate` on ordinary labelled ones mends that"
+)
 _FIRST_SHARE = 0.2
 _ADVICE = "`turing calibrate` takes more"
 

@@ -51,6 +51,11 @@ class Held:
             outputs=outputs,
         )
 
+    def fair(self) -> "Held":
+        """Those from which a rate may be stated."""
+        picked = self.samples.picked
+        return self.select(np.flatnonzero(~picked)) if picked.any() else self
+
     def __add__(self, other: "Held") -> "Held":
         findings = Findings(*map(np.concatenate, zip(self.findings, other.findings, strict=True)))
         samples, outliers = self.samples + other.samples, self.outliers + other.outliers
@@ -59,5 +64,6 @@ class Held:
     def screened(self, ledger: Ledger, where: str) -> "Held":
         samples = self.samples
         far = far_out(self.findings.raw_evidence, samples.labels, samples.groups, _FAR_EVIDENCE)
+        far &= ~samples.vouched
         ledger.add(samples.names[far], where, "outlier")
         return replace(self.select(np.flatnonzero(~far)), outliers=len(set(samples.groups[far])))

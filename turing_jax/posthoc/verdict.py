@@ -18,7 +18,13 @@ from turing_jax.errors import TuringError
 from turing_jax.models.state import Arrays
 from turing_jax.posthoc import conformal, fused, relief, scores
 from turing_jax.posthoc.constants import Constants
-from turing_jax.posthoc.guarantees import Acceptance, Labelled, acceptance
+from turing_jax.posthoc.guarantees import (
+    UNFAIR,
+    Acceptance,
+    Labelled,
+    acceptance,
+    least_probabilities,
+)
 from turing_jax.posthoc.held import Findings, Held
 from turing_jax.posthoc.temperature import enough_rows, fit_temperature
 
@@ -50,7 +56,7 @@ class Verdict(nnx.Module):
             ceiling=_CEILING,
             gates=gates,
         )
-        self.relief, self.labelled = Arrays(), Arrays()
+        self.relief, self.labelled, self.unfair = Arrays(), Arrays(), Arrays()
 
     @property
     def calibration_size(self) -> int:
@@ -107,8 +113,12 @@ class Verdict(nnx.Module):
             unpadded = {name: np.asarray(value)[: count - start] for name, value in outputs.items()}
             yield slice(start, rows[-1] + 1), unpadded
 
-    def fit(self, held: Held) -> None:
-        """Set the scales, the temperature, the p-values and the guarantees. A group counts once."""
+    def fit(self, held: Held, unfair: tuple[int, ...] = ()) -> None:
+        """Set the scales, the temperature, the p-values and the guarantees. A group counts once.
+
+        Of the `unfair` classes, `held` may lack the very images that pass for another class.
+        """
+        self.unfair = Arrays(classes=unfair) if unfair else Arrays()
         labels, groups = held.samples.labels, held.samples.groups
         if held.scales is not None:
             self.state.put(standardisation=held.scales)
@@ -182,4 +192,16 @@ class Verdict(nnx.Module):
         """For the images that are not flagged."""
         held = self.labelled_images()
         kept = ~self.flagged(held.p_value, false_alarm_rate)
-        return acceptance(held.doubt[kept], held.wrong[kept], error_rate)
+        found = acceptance(held.doubt[kept], held.wrong[kept], error_rate)
+        if self.unfair_classes and not found.too_few:
+            return Acceptance(-np.inf, f"no error rate can be proven, since {UNFAIR}")
+        return found
+
+    @property
+    def unfair_classes(self) -> list[int]:
+        return [int(each) for each in self.unfair.all().get("classes", ())]
+
+    def least_probabilities(self, classes: int, coverage: float) -> np.ndarray:
+        least = least_probabilities(self.labelled_images(), classes, coverage)
+        least[self.unfair_classes] = 0
+        return least

@@ -29,7 +29,7 @@ def data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64," + base64.b64encode(content).decode()
 
 
-def _card(name: str, pixels: np.ndarray | None) -> dict[str, Any]:
+def card_of(name: str, pixels: np.ndarray | None) -> dict[str, Any]:
     if pixels is None:
         return {"name": name, "url": ""}
     picture = picture_of(pixels)
@@ -49,7 +49,7 @@ def galleries(
     test = {key[5:]: values for key, values in scores.items() if key.startswith("test/")}
 
     def card(row: int) -> dict[str, Any]:
-        return _card(tested.names[row], tested.picture(row)) | {
+        return card_of(tested.names[row], tested.picture(row)) | {
             "label": names[test["label"][row]],
             "prediction": names[test["prediction"][row]],
             "confidence": test["confidence"][row],
@@ -59,7 +59,7 @@ def galleries(
     def explained(row: int) -> dict[str, Any]:
         own = card(row) | {"reason": reasons[test["reason"][row]]}
         rows = test["nearest"][row] if nearest and "nearest" in test else ()
-        others = [_card(nearest.names[at], nearest.picture(at)) for at in rows if nearest]
+        others = [card_of(nearest.names[at], nearest.picture(at)) for at in rows if nearest]
         return own | {
             "nearest": [each for each in others if each["name"] != own["name"]][:_NEIGHBOURS]
         }
@@ -76,4 +76,4 @@ def galleries(
 
 
 def doubtful_cards(doubtful: list[Doubtful]) -> list[dict[str, Any]]:
-    return [_card(each.path, each.picture) | each._asdict() for each in doubtful[: 2 * _SIZE]]
+    return [card_of(each.path, each.picture) | each._asdict() for each in doubtful[: 2 * _SIZE]]

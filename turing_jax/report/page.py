@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from turing_jax.config import Config, flatten
 from turing_jax.data.ood import OodPart
 from turing_jax.data.samples import Samples
-from turing_jax.report import inspection, plots
+from turing_jax.report import changes, inspection, plots
 from turing_jax.report.answers import answers, caveats, promise_table, with_interval
 from turing_jax.report.galleries import Doubtful, data_url, doubtful_cards, galleries
 from turing_jax.report.learning import learning_curves
@@ -43,6 +43,7 @@ def render_page(
     nearest: Samples | None = None,
     progress: list[dict[str, Any]] | None = None,
     doubtful: list[Doubtful] | None = None,
+    changed: list[changes.Change] | None = None,
 ) -> str:
     classes, inspected = len(figures["class_names"]), figures.get("inspection")
     sections = {
@@ -76,6 +77,12 @@ def render_page(
         and {
             "tables": [inspection.kind_table(inspected), inspection.rate_table(inspected)],
             "cases": inspection.cases(figures, scores, tested, ood),
+        },
+        against="against" in figures
+        and {
+            "sentences": changes.sentences(figures["against"]),
+            "table": changes.class_table(figures["against"]),
+            "cards": changes.cards(changed or []),
         },
         doubtful=doubtful_cards(doubtful or []),
     )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from turing_jax.posthoc.detectors import DETECTORS, OF_METHODS
+from turing_jax.report import changes
 from turing_jax.report.answers import answers, caveats
 from turing_jax.report.tables import Table, as_text
 from turing_jax.runtime.process import printable
@@ -53,4 +54,6 @@ def summary(figures: dict[str, Any]) -> str:
     ]
     if "inspection" in figures:  # whose answers say it all, and in its own words
         blocks = [*map(printable, caveats(figures)), "\n".join(plain)]
+    if against := figures.get("against"):
+        blocks += ["\n".join(map(printable, changes.sentences(against)))]
     return "\n\n".join(filter(None, blocks))

@@ -44,7 +44,7 @@ def early_columns(chunk: Any) -> Columns:
     }
 
 
-def _rows(columns: Columns, flat: bool) -> Iterator[dict[str, Any]]:
+def rows_of(columns: Columns, flat: bool) -> Iterator[dict[str, Any]]:
     def plain(value: Any) -> Any:
         if flat and isinstance(value, list):
             return "|".join(" ".join(map(str, v)) if isinstance(v, list) else str(v) for v in value)
@@ -60,14 +60,14 @@ def _rows(columns: Columns, flat: bool) -> Iterator[dict[str, Any]]:
 
 
 def _csv(file: TextIO, columns: Columns, first: bool) -> None:
-    rows = [list(row.values()) for row in _rows(columns, flat=True)]
+    rows = [list(row.values()) for row in rows_of(columns, flat=True)]
     if file.isatty():
         rows = [[printable(c) if isinstance(c, str) else c for c in row] for row in rows]
     file.write(as_csv([list(columns), *rows] if first else rows))
 
 
 def _json_lines(file: TextIO, columns: Columns, _first: bool) -> None:
-    file.writelines(json.dumps(row) + "\n" for row in _rows(columns, flat=False))
+    file.writelines(json.dumps(row) + "\n" for row in rows_of(columns, flat=False))
 
 
 def _table(file: TextIO, columns: Columns, _first: bool) -> None:
@@ -76,7 +76,7 @@ def _table(file: TextIO, columns: Columns, _first: bool) -> None:
     def cell(value: Any) -> str:
         return "" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
 
-    body = [[cell(value) for value in row.values()] for row in _rows(columns, flat=True)]
+    body = [[cell(value) for value in row.values()] for row in rows_of(columns, flat=True)]
     print(as_text([list(columns), *body]), file=file)
 
 

@@ -13,7 +13,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from fractions import Fraction
 from typing import Any, NoReturn
 
 from turing_jax.errors import STOP_SIGNALS, TuringError, stop_if_signalled
@@ -51,8 +50,9 @@ class Parser(argparse.ArgumentParser):
 
 def share(text: str) -> float:
     """A flag's value as 0.05, 5% or 1/20."""
+    above, slash, below = text.removesuffix("%").partition("/")
     try:
-        return float(Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
+        return float(above) / (float(below) if slash else 1) / (100 if text.endswith("%") else 1)
     except ZeroDivisionError:
         raise ValueError(text) from None
 

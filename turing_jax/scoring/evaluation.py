@@ -127,6 +127,7 @@ def _test_figures(
             "false_alarm_rate": verdict.default_rate,
             "calibration_images": verdict.calibration_size,
             "calibration_accuracy": 1 - float(wrong.mean()) if len(wrong) else None,
+            "unfair_classes": [class_names[each] for each in verdict.unfair_classes],
             "sets": {"test": _verdicts(inside, verdict)},
         },
         "misclassification": _error_detection(inside, labels),

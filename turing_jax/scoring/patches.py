@@ -144,7 +144,7 @@ class Patches(Head):
         evidence = found["raw_evidence"][:, -1:]
         far = outliers.far_out(evidence, samples.labels, samples.groups, _FAR_EVIDENCE)
         _, group, sizes = np.unique(samples.groups, return_inverse=True, return_counts=True)
-        far &= sizes[group] < _ENOUGH_TO_VOUCH
+        far &= (sizes[group] < _ENOUGH_TO_VOUCH) & ~samples.vouched
         if lost := len(set(samples.groups[far])):
             samples = dataset.ledger.without(samples, far, "training", "outlier")
             found = self._solve(tokens.select(~far), samples.groups, config)
@@ -153,5 +153,5 @@ class Patches(Head):
         fitting.detectors.fit([(everything, given)], samples.labels, config.posthoc.bank_size)
         own = {name: found[name] for name in (RAW_MAP, *(SCORE + each for each in self.sources))}
         held = Held(Findings.of(found), samples, own, tempered=False, outliers=lost)
-        too_few = len(set(samples.groups)) < _FEWEST_GROUPS
+        too_few = len(set(samples.groups[~samples.picked])) < _FEWEST_GROUPS
         return replace(held, scales=_USUAL_SCALES if too_few else None), samples

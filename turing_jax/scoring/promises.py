@@ -8,7 +8,6 @@ import scipy
 
 from turing_jax.data.images import ClassName
 from turing_jax.data.samples import Samples
-from turing_jax.posthoc.guarantees import least_probabilities
 from turing_jax.posthoc.relief import CLASS_ALLOWANCE
 from turing_jax.posthoc.verdict import Verdict
 from turing_jax.scoring.inference import Batch
@@ -63,7 +62,7 @@ def checked(
         flagged, test, classes, min(0.99, CLASS_ALLOWANCE * rate), 0 * of_each
     )
     if classes[1:] and len(held.truth) * _UNCOVERED >= 1 - _UNCOVERED:
-        least = least_probabilities(held, len(classes), 1 - _UNCOVERED)[test.labels]
+        least = verdict.least_probabilities(len(classes), 1 - _UNCOVERED)[test.labels]
         missed = np.exp(-inside["losses"][:, 1]) < least * (1 - 1e-6)
         found["uncovered"] = [_measured(missed, test.groups, _UNCOVERED, len(held.truth))]
         found["uncovered"] += _by_class(missed, test, classes, _UNCOVERED, of_each)

@@ -55,13 +55,13 @@ class Scorer(nnx.Module):
     def fit(self, dataset: Dataset, config: Config, encode: Encode) -> tuple[Held, Samples]:
         """Fill in the head, the detectors and the verdict. Return what `Head.fit` does."""
         held, fitted_on = self.head.fit(Fitting(dataset, config, encode, self.detectors))
-        calibrating, ordinary = held, dataset.ordinary
+        calibrating, ordinary = held.fair(), dataset.ordinary
         if len(ordinary):
             more = self.head.hold(
                 ordinary, encode(ordinary, "validation"), config.eval.batch_size, self.head.mesh()
             )
-            calibrating = held + more.screened(dataset.ledger, "validation")
-        self.verdict.fit(calibrating)
+            calibrating += more.screened(dataset.ledger, "validation")
+        self.verdict.fit(calibrating, dataset.new_classes)
         return held, fitted_on
 
 

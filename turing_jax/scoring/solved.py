@@ -107,6 +107,7 @@ class Solved(Head):
         """Change a few pictures, and see what exits that were solved without them make of that."""
         # By their hashes, so that nearly the same ones are chosen after pictures are added.
         order = np.argsort(samples.hashes)
+        order = order[~samples.picked[order]]
         probes = order[np.sort(firsts(samples.groups[order]))]
         if samples.picture(0) is None or len(probes) < 2 * _PROBES or len(self.sources) < 2:
             return None
@@ -134,7 +135,7 @@ class Solved(Head):
                 f"two or more groups, and there are {distinct} in {groups}"
             )
         x = fitting.encode(samples, "training")[:]
-        far = self.exits.outliers(self.split(x), samples.labels, samples.groups)
+        far = self.exits.outliers(self.split(x), samples.labels, samples.groups) & ~samples.vouched
         lost = len(set(samples.groups[far]))
         if lost:
             x, samples = x[~far], dataset.ledger.without(samples, far, "training", "outlier")

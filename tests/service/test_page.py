@@ -1,0 +1,196 @@
+"""The review page in a real browser: the system's Chromium, or else Playwright's own."""
+
+import contextlib
+import json
+import shutil
+import signal
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import turing_jax
+from tests.helpers import TURING, command, digits, noise, rows_in, save_digits
+from tests.service.running import commanded, encoded, reviewing, until
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture(scope="module")
+def model(tiny_run):
+    return turing_jax.load(tiny_run)
+
+
+@pytest.fixture
+def hundred(tmp_path):
+    (tmp_path / "in").mkdir()
+    for at, pixels in enumerate(digits()[0][:100]):
+        (tmp_path / f"in/{at:02}.png").write_bytes(encoded(pixels))
+    return [tmp_path / "in"], tmp_path / "reviewed.csv"
+
+
+@contextlib.contextmanager
+def opened(browser, client, width=1280):
+    with browser.new_page(viewport={"width": width, "height": 750}) as page:
+        faults, asked = [], []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto(str(client.base_url))
+        yield settled(page)
+    assert not faults and all(url.startswith(str(client.base_url)) for url in asked)
+
+
+def settled(page):
+    expect(page.locator("body")).to_have_attribute("aria-busy", "false")
+    return page
+
+
+def names(page, selector=".card"):
+    titles = settled(page).eval_on_selector_all(selector, "all => all.map(each => each.title)")
+    return [title.rpartition("/")[2] for title in titles]
+
+
+def saved(table):
+    return {row["path"].rpartition("/")[2]: row["label"] for row in rows_in(table)}
+
+
+def name_them(page, label):
+    page.keyboard.press("n")
+    page.keyboard.type(f"{label}\n")
+    settled(page)
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_only_what_is_chosen_changes_and_undo_restores_it(browser, model, hundred, width):
+    with reviewing(model, *hundred) as client, opened(browser, client, width) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        for part in ("#confirm", "#discard", "#undo", "#label", "#views img", ".shown"):
+            expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+        page.locator(".card input").first.click()  # and then hidden by the filter
+        hidden = names(page, ".selected")[0]
+        page.fill("#search", f"{(int(hidden[-5]) + 1) % 10}.png")
+        page.select_option("#sort", "name")
+        listed = names(page)
+        assert len(listed) == 10 and listed == sorted(listed)
+        page.locator(".card input").nth(1).click()
+        page.locator(".card").nth(4).click()
+        page.locator(".card").nth(7).click()
+        page.fill("#label", "<img src=x>")
+        page.click("#naming button")
+        three = dict.fromkeys([listed[1], listed[4], listed[7]], "<img src=x>")
+        assert len(names(page)) == 7 and saved(hundred[1]) == three
+        expect(page.locator("#classes button").last).to_contain_text("<img src=x>")
+
+        page.fill("#search", "")
+        page.keyboard.press("Escape")
+        page.locator(".card").first.click()
+        order, keys = names(page), "12345" * 3 + "1234x"
+        page.keyboard.type(keys)
+        labels = [*(str(model.class_names[int(key) - 1]) for key in keys[:-1]), ""]
+        assert names(page, ".shown") == [order[20]]
+        assert saved(hundred[1]) == three | dict(zip(order, labels, strict=False))
+        page.click("#undo")
+        assert names(page, ".shown") == [order[19]] and order[19] not in saved(hundred[1])
+        page.keyboard.type("u" * 19)
+        assert names(page) == order and saved(hundred[1]) == three
+        page.keyboard.press("ArrowDown")
+        (below,) = names(page, ".shown")
+        page.keyboard.press("Enter")
+        settled(page)
+        guess = model.predict(hundred[0][0] / below).prediction[0]
+        assert order.index(below) > 1 and saved(hundred[1]) == three | {below: str(guess)}
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_what_was_shown_as_saved_outlives_a_reload_and_a_kill(browser, tiny_run, hundred, width):
+    (folder,), table = hundred
+    (folder / "00.png").rename(folder / "<i>50% a#1 b? c+d é.png")
+    arguments = "review", f"--model={tiny_run}", f"--output={table}", folder
+    with commanded(*arguments) as client, opened(browser, client, width) as page:
+        page.fill("#search", "50%")
+        expect(page.locator("#name")).to_contain_text("<i>50% a#1 b? c+d é.png")
+        expect(page.locator("#views img")).to_have_js_property("naturalWidth", 8)
+        page.keyboard.press("Escape")
+        page.fill("#search", "50%")
+        page.click("#label")
+        page.keyboard.type("odd\n")
+        settled(page).reload()
+        expect(page.locator("#progress")).to_contain_text("1 of 100")
+        page.keyboard.press("x")
+        first = names(page, ".shown")
+        client.process.kill()
+        client.process.wait()
+        page.keyboard.type("111")
+        expect(page.locator("#failure")).to_contain_text("does not answer")
+        assert names(page, ".shown") == first and len(saved(table)) == 2
+        with commanded(*arguments, port=client.base_url.port):
+            page.keyboard.press("1")
+            expect(page.locator("#failure")).to_be_hidden()
+            settled(page).reload()
+            settled(page).select_option("#show", "decided")
+            assert set(names(page)) == saved(table).keys() and len(saved(table)) == 3
+    assert saved(table)["<i>50% a#1 b? c+d é.png"] == "odd" and first[0] in saved(table)
+
+
+def test_ten_thousand_pictures_are_drawn_a_page_at_a_time(browser, model, tmp_path):
+    for at, pixels in enumerate(noise(10_000)):
+        (tmp_path / f"{at}.png").write_bytes(encoded(pixels))
+    table = tmp_path / "r.csv"
+    with reviewing(model, [tmp_path], table) as client, opened(browser, client) as page:
+        first = names(page)
+        page.click("#later")
+        assert len(first) == 200 and set(first).isdisjoint(names(page))
+        size = int(page.locator(".block").first.inner_text().split()[0])
+        page.locator(".block button").first.click()
+        page.keyboard.press("x")
+        expect(page.locator("#progress")).to_contain_text(f"{size} of 10000")
+        assert len(rows_in(table)) == size
+
+
+def test_the_loop_learns_a_class_that_was_named_in_the_page(browser, small_vit, tmp_path):
+    def turing(*arguments):
+        assert (result := command(TURING, *arguments, cwd=tmp_path)).returncode == 0, result.stderr
+        return result.stdout
+
+    known = {0: "metal", 1: "paper", 3: "plastic"}
+    save_digits(tmp_path / "waste", known, each=60)
+    save_digits(tmp_path / "labelled", known | {4: "glass"}, "test")
+    today = save_digits(tmp_path / "today", {4: "glass"}, each=80)
+    pixels, labels = digits("train")
+    sent = [(f"glass{path.name}", path.read_bytes()) for path in sorted(today.rglob("*.png"))]
+    sent += [("other.png", encoded(each)) for n in known for each in pixels[labels == n][60:100]]
+    form = [("files", each) for each in sent]
+    train = "train", "waste", "run", *(f"--config.{k}={v}" for k, v in small_vit.items())
+    turing(*train)
+    with commanded("serve", "--model=run", "--keep=inbox", cwd=tmp_path) as server:
+        until(lambda: server.get("/ready").is_success)
+        before = server.post("/predict", files=form).json()
+        reviewer = commanded("review", "--model=run", "inbox", cwd=tmp_path)
+        with reviewer as client, opened(browser, client) as page:
+            page.locator(".card[title*=glass]").first.click()
+            page.keyboard.type("bs")  # its block, and then all that are most like those
+            order = names(page)
+            end = [at for at, name in enumerate(order) if "glass" in name][39]
+            page.locator(".card").nth(end).click(modifiers=["Shift"])
+            strays = [name for name in names(page, ".selected") if "glass" not in name]
+            for name in strays:
+                page.locator(f'.card[title$="{name}"]').click()
+            name_them(page, "glass")
+        named = saved(tmp_path / "reviewed.csv")
+        assert len(named) >= 40 and all("glass" in name for name in named)
+        assert 4 + len(strays) + 3 <= 15
+        turing(*train, "--add=reviewed.csv")
+        against = "--against=run/model.previous", "--output=march", "labelled"
+        assert "This model is better" in turing("evaluate", "--model=run", *against)
+        found = json.loads((tmp_path / "march/metrics.json").read_text())["against"]
+        assert found["model"] == before["model"] and found["classes"]["glass"]["difference"] > 0.7
+        server.process.send_signal(signal.SIGHUP)
+        until(lambda: server.get("/model").json()["model"] != before["model"])
+        after = server.post("/predict", files=form[:80]).json()["results"]
+    assert sum(row["prediction"] == "glass" for row in after) > 70

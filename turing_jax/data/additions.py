@@ -1,0 +1,134 @@
+"""Further sources of a run, from `data.add`. docs/review.md says what they may change."""
+
+import csv
+import os
+from collections.abc import Callable
+
+import numpy as np
+
+from turing_jax.config import Config, needs_of
+from turing_jax.data import identity
+from turing_jax.data.ledger import Ledger
+from turing_jax.data.listing import Hints, Listing
+from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.reviews import is_review_table
+from turing_jax.data.samples import Samples
+from turing_jax.data.sources import is_listed, open_listing
+from turing_jax.data.spellings import among, good_among
+from turing_jax.errors import TuringError
+from turing_jax.runtime.process import note
+from turing_jax.runtime.storage import local_path
+
+Parts = dict[str, Samples]
+
+
+def _labelled_by_its_name(listing: Listing, classes: list[str]) -> Listing:
+    """A flat folder's name must not become a class by chance."""
+    label = listing.root.resolve().name if classes[1:] else classes[0]  # type: ignore[union-attr]
+    if not among([label], classes):
+        raise TuringError(
+            f"the pictures in {listing.root} have no labels; put them in a subfolder for each "
+            "class, or add the table that `turing review` wrote"
+        )
+    entries = [entry._replace(label=label) for entry in listing.splits["train"]]
+    return Listing({"train": entries}, listing.root)
+
+
+def _listing(name: str, classes: list[str], hints: Hints) -> Listing:
+    if not is_listed(name):
+        raise TuringError(f"--add takes a folder or a table, and {name} is neither")
+    listing = open_listing(name, hints._replace(classes=set(classes)))
+    if "train" not in listing.splits:
+        raise TuringError(f"{name} has no training images, only a val or test split")
+    others = len(listing.splits) > 1
+    if listing.splits["train"] and listing.splits["train"][0].label is None:
+        listing = _labelled_by_its_name(listing, classes)
+    note(listing.describe() + "\n  Only its train split is added" * others)
+    return listing
+
+
+def _spelt_as(samples: Samples, classes: list[str]) -> Samples:
+    labels = samples.labels.tolist()
+    known = among(labels, classes) if classes[1:] else good_among(labels, classes[0])
+    return samples.but(labels=np.array([known.get(label, label) for label in labels], str))
+
+
+def _grouping(first: Samples, config: Config) -> Callable[[Samples], Samples]:
+    """Groups are guessed from class folders, and so before any label changes."""
+    if config.data.groups:
+        return lambda samples: samples
+    classes: list[str] = []
+
+    def indexed(samples: Samples) -> Samples:
+        labels = [] if samples.labels is None else samples.labels.tolist()
+        classes.extend(sorted(set(labels) - set(classes)))
+        places = {name: at for at, name in enumerate(classes)}
+        return samples.but(
+            labels=np.array([places[label] for label in labels] or [-1] * len(samples))
+        )
+
+    grouper = identity.choose_grouper(indexed(first), classes)
+
+    def grouped(samples: Samples) -> Samples:
+        choices = zip(samples.groups, grouper(indexed(samples)), strict=True)
+        return samples.but(groups=np.array([given or guess for given, guess in choices], str))
+
+    return grouped
+
+
+def _relabelled(part: Samples, later: Samples) -> Samples:
+    label_of = dict(zip(later.hashes.tolist(), later.labels.tolist(), strict=True))
+    labels = list(map(label_of.get, part.hashes.tolist(), part.labels.tolist()))
+    vouched = part.vouched | np.isin(part.hashes, later.hashes[later.vouched])
+    return part.but(labels=np.array(labels, str), vouched=vouched)
+
+
+def _joined(parts: Parts, later: Samples) -> Parts:
+    """A picture that is there already takes the later label, and stays in its split."""
+    labelled = {role: part for role, part in parts.items() if part.labels is not None}
+    new = ~np.isin(later.hashes, np.concatenate([part.hashes for part in labelled.values()]))
+    parts = parts | {role: _relabelled(part, later) for role, part in labelled.items()}
+    note(f"  {new.sum()} are new, and {(~new).sum()} were there already and take these labels")
+    root, home = parts["train"].root.resolve(), later.root.resolve()  # type: ignore[union-attr]
+    names = np.array([os.path.relpath(home / name, root) for name in later.names])
+    later = later.but(names=names, picked=np.ones(len(later), bool))
+    return parts | {"train": parts["train"] + later.select(new)}
+
+
+def _without(parts: Parts, unwanted: Callable[..., np.ndarray], why: str, ledger: Ledger) -> Parts:
+    where = {"train": "training", "val": "validation", "test": "test"}
+    return {r: ledger.without(p, unwanted(r, p), where[r], why) for r, p in parts.items()}
+
+
+def with_additions(parts: Parts, config: Config, reader: Preprocessing, ledger: Ledger) -> Parts:
+    """`parts` have their labels as names."""
+    if (train := parts["train"]).root is None:
+        raise TuringError("--add needs a first source that is a folder or a table")
+    classes, hints = sorted(set(train.labels.tolist())), Hints.of(config)._replace(layout="auto")
+    first, val = list(classes), parts.get("val")
+    grouped = _grouping(train + val if val and val.labels is not None else train, config)
+    for role, part in parts.items():
+        marks = np.zeros(len(part), bool)
+        part = grouped(part).but(vouched=marks, picked=marks)
+        parts[role] = part if part.labels is None else _spelt_as(part, classes)
+    for name in next(csv.reader([config.data.add], skipinitialspace=True)):
+        listing = _listing(name, classes, hints)
+        if gone := Listing({"train": listing.discarded}).read("train", reader):
+            parts = _without(
+                parts, lambda _, part, g=gone: np.isin(part.hashes, g.hashes), "discarded", ledger
+            )
+        if later := listing.read("train", reader, cached=True):
+            later = _spelt_as(_spelt_as(grouped(later), first), classes)
+            later = later.but(vouched=np.full(len(later), is_review_table(local_path(name))))
+            parts, classes = _joined(parts, later), sorted({*classes, *later.labels.tolist()})
+    if len(needs_of(config).classes) == 1:
+
+        def defective(role: str, part: Samples) -> np.ndarray:
+            return (part.vouched | part.picked) & (role != "test") & (part.labels != first[0])
+
+        parts = _without(parts, defective, "defective", ledger)
+    if not len(parts["train"]):
+        raise TuringError("no training image is left once those that were reviewed are left out")
+    for role, part in parts.items():  # a group of its own, so that none is guessed from these names
+        parts[role] = part.but(groups=np.where(part.groups == "", part.names, part.groups))
+    return {role: part for role, part in parts.items() if len(part)}

@@ -1,0 +1,89 @@
+"""The label table that `turing review` writes. A row is about a file's content, wherever it is."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+from turing_jax.data.files import find_pictures
+from turing_jax.data.formats import file_and_frame
+from turing_jax.data.listing import Entry, Listing
+from turing_jax.data.spellings import composed
+from turing_jax.data.table_rows import check_length, first_rows, rows_of
+from turing_jax.errors import TuringError
+from turing_jax.runtime.storage import sha256
+
+COLUMNS = ("path", "label", "decision", "sha256")
+DECISIONS = CONFIRM, RELABEL, DISCARD = "confirm", "relabel", "discard"
+
+Row = dict[str, str]
+
+
+def as_typed(cell: str) -> str:
+    """Without the apostrophes that keep a spreadsheet from running text as a formula."""
+    return re.sub(r"""(^|[;\t])'(?=[\s"]*[=+@-]|[\t\r])""", r"\1", cell)
+
+
+def key_of(checksum: str, path: str) -> str:
+    """A file's checksum, and the frame if its path names one."""
+    frame = file_and_frame(path)[1]
+    return checksum if frame is None else f"{checksum}[{frame}]"
+
+
+def _separator(table: Path) -> str | None:
+    headed = (each for each, rows in first_rows(table) if rows and {*COLUMNS} <= {*rows[0][1]})
+    return next(headed, None)
+
+
+def is_review_table(path: Path) -> bool:
+    return path.is_file() and _separator(path) is not None
+
+
+def read_rows(table: Path) -> tuple[list[str], dict[str, Row]]:
+    """Return the header, and each picture's last row by its key. Users may have added columns."""
+    check_length(table)
+    if (separator := _separator(table)) is None:
+        raise TuringError(f"{table} is no table of a review: it lacks {', '.join(COLUMNS)}")
+    (_, header), *body = rows_of(table, separator)
+    rows = {}
+    for number, cells in body:
+        row = dict(zip(header, map(as_typed, cells + [""] * len(header)), strict=False))
+        row["decision"] = row["decision"].lower()
+        if row["decision"] not in DECISIONS or not (row["label"] or row["decision"] == DISCARD):
+            raise TuringError(
+                f"{table}, row {number}: it needs the decision {DISCARD}, or else a label and "
+                f"{CONFIRM} or {RELABEL}"
+            )
+        if not re.fullmatch("[0-9a-f]{64}", row["sha256"]):
+            raise TuringError(f"{table}, row {number}: its sha256 is damaged; delete the row")
+        rows[key_of(row["sha256"], row["path"])] = row
+    return header, rows
+
+
+def read_reviews(table: Path) -> Listing:
+    """A file that has moved or been renamed is found below the table's folder."""
+    root = table.parent.resolve()
+
+    @functools.cache
+    def by_checksum() -> dict[str, str]:
+        files = filter(os.path.isfile, find_pictures(root, faults={}))
+        return {sha256(Path(file)): file for file in files}
+
+    labelled, discarded = [], []
+    for key, row in read_rows(table)[1].items():
+        file = file_and_frame(os.path.normpath(root / row["path"]))[0]
+        if not (os.path.isfile(file) and sha256(Path(file)) == row["sha256"]):
+            file = by_checksum().get(row["sha256"], "")
+        item = file + key.removeprefix(row["sha256"])
+        if row["decision"] == DISCARD:
+            discarded += [Entry(item, item)] if file else []
+        elif file:
+            labelled.append(Entry(item, os.path.relpath(item, root), composed(row["label"])))
+        else:
+            raise TuringError(
+                f"{table} labels {row['path']}, which is gone or has changed; put it back "
+                "anywhere below the table's folder, or delete its row"
+            )
+    remarks = ["they were chosen for review, so figures on them do not hold for ordinary pictures"]
+    labelled.sort(key=lambda entry: entry.name.split("/"))
+    return Listing({"train": labelled}, root / table.name, remarks, discarded=discarded)

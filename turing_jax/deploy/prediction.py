@@ -1,0 +1,103 @@
+"""From a scorer's outputs to the verdicts that users read."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from turing_jax.data.samples import Samples
+from turing_jax.deploy.decisions import DECISIONS, Thresholds
+from turing_jax.deploy.saved_model import Contents
+from turing_jax.posthoc import defect_maps
+from turing_jax.posthoc.verdict import MAP, SCORE
+from turing_jax.scoring.inference import Batch
+from turing_jax.scoring.panel import NEAREST
+
+VERDICT_OUTPUTS = (
+    *("prediction", "confidence", SCORE + "fused", "p_value", "reason"),
+    *("doubt", "probabilities", "evidence"),
+)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One entry for each image. An unreadable file has an `error`, NaN scores, and is flagged."""
+
+    path: np.ndarray
+    prediction: np.ndarray  # the class's name, or its number where classes have no names
+    confidence: np.ndarray  # the probability that the prediction is right; NaN with one class
+    uncertainty: np.ndarray  # the fused score; higher is more unfamiliar
+    p_value: np.ndarray
+    flagged: np.ndarray
+    error: np.ndarray
+    reason: np.ndarray  # for a flagged image, the depth that objected most
+    class_index: np.ndarray  # -1 for an unreadable file
+    probabilities: Any = None  # (images, classes)
+    evidence: Any = None  # (images, reasons), in standard deviations of ordinary images
+    decision: Any = None  # "accept" or "review", with `error_rate`
+    candidates: Any = None  # (images, classes) booleans, with `coverage`
+    nearest: Any = None  # (images, 3) names of training images, with `explain`
+    # With `maps`, each at its picture's own size; None for an unreadable file.
+    maps: Any = None  # (height, width), in standard deviations of good pictures' peaks
+    masks: Any = None  # (height, width) booleans; empty unless it is flagged
+    boxes: Any = None  # (regions, 4): left, top, right, bottom, the hottest first
+
+    def __len__(self) -> int:
+        return len(self.path)
+
+
+def joined(chunks: list[Any]) -> Any:
+    columns = ([getattr(chunk, field.name) for chunk in chunks] for field in fields(chunks[0]))
+    return type(chunks[0])(*(None if c[0] is None else np.concatenate(c) for c in columns))
+
+
+def located(verdicts: Prediction, found: Batch, samples: Samples, limits: Thresholds) -> Prediction:
+    maps, masks, boxes = np.full((3, len(samples)), None)
+    for row in np.flatnonzero(verdicts.error == ""):
+        maps[row] = defect_maps.enlarged(
+            found[MAP][row], samples.own_size(row), samples.images.image_shape
+        )
+        masks[row] = defect_maps.marked(maps[row], verdicts.flagged[row], limits.score_above)
+        boxes[row] = defect_maps.boxes(masks[row], maps[row])
+    return replace(verdicts, maps=maps, masks=masks, boxes=boxes)
+
+
+def verdicts_of(model: Contents, found: Batch, samples: Samples, limits: Thresholds) -> Prediction:
+    reasons, class_names = model.scorer.verdict.reasons, model.description.class_names
+    if not found:
+        found = {name: np.empty(0, int) for name in VERDICT_OUTPUTS}
+        found["probabilities"] = np.empty((0, len(class_names)))
+        found["evidence"] = np.empty((0, len(reasons)))
+    overflowed = ~np.isfinite(found[SCORE + "fused"]) & (samples.errors == "")
+    error = np.where(overflowed, "its values are too large to be scored", samples.errors)
+    failed, decided = error != "", limits(found)
+    names = np.array(class_names)[found["prediction"]]
+    if words := model.scorer.head.words:
+        words = words if model.scorer.verdict.calibration_size else ("", "")
+        names = np.array(words)[decided["flagged"].astype(int)]
+    names[failed] = "" if names.dtype.kind == "U" else -1
+
+    def known(values: Any, otherwise: Any = np.nan) -> Any:
+        return np.where(failed, otherwise, values.T).T
+
+    optional = {}
+    if "accepted" in decided:
+        optional["decision"] = np.array(DECISIONS)[known(decided["accepted"], 0)]
+    if "candidates" in decided:
+        optional["candidates"] = known(decided["candidates"], False)
+    if "nearest" in found:
+        optional["nearest"] = known(np.array(model.nearest)[found["nearest"][:, :NEAREST]], "")
+    return Prediction(
+        path=samples.names,
+        prediction=names,
+        confidence=known(found["confidence"]),
+        uncertainty=known(found[SCORE + "fused"]),
+        p_value=known(found["p_value"]),
+        flagged=decided["flagged"] | failed,
+        error=error,
+        reason=np.where(decided["flagged"] & ~failed, np.array(reasons)[found["reason"]], ""),
+        class_index=known(found["prediction"], -1),
+        probabilities=known(found["probabilities"]),
+        evidence=known(found["evidence"]),
+        **optional,
+    )

@@ -1,0 +1,105 @@
+"""Two models on the same labelled images."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from turing_jax.data.ood import UNSEEN
+from turing_jax.data.samples import Samples
+from turing_jax.data.spellings import GOOD
+from turing_jax.deploy.intake import UNKNOWN
+from turing_jax.deploy.saved_model import Contents
+from turing_jax.errors import TuringError
+from turing_jax.posthoc import paired
+from turing_jax.report.changes import Change
+from turing_jax.runtime.devices import local_mesh
+from turing_jax.scoring.inference import Batch, Pass
+
+_READ = ("prediction", "p_value")
+
+
+class Rival(NamedTuple):
+    model: Contents
+    samples: Samples  # as it reads them, with its own classes' indices
+
+
+class _Answers(NamedTuple):
+    said: np.ndarray
+    right: np.ndarray
+    flagged: np.ndarray
+
+
+def check_comparable(model: Contents, other: Contents) -> None:
+    if model.description.reader.input_name != other.description.reader.input_name:
+        raise TuringError("one model takes pictures and the other embeddings; compare like ones")
+    both = model, other
+    if any(each.scorer.head.words for each in both) and not _only_flag(*both):
+        raise TuringError("one model inspects and the other classifies; compare like ones")
+
+
+def _only_flag(*models: Contents) -> bool:
+    return all(len(each.description.class_names) == 1 for each in models)
+
+
+def _answers(model: Contents, samples: Samples, found: Batch, by_verdict: bool) -> _Answers:
+    verdict = model.scorer.verdict
+    flagged = verdict.flagged(found["p_value"], verdict.default_rate)
+    if by_verdict:
+        words = np.array(model.scorer.head.words or ("passed", "flagged"))
+        return _Answers(words[flagged.astype(int)], flagged == (samples.labels == UNKNOWN), flagged)
+    said = np.array(model.description.class_names, str)[found["prediction"]]
+    return _Answers(said, found["prediction"] == samples.labels, flagged)
+
+
+def _in_order(samples: Samples, scores: Batch) -> Batch:
+    """An evaluation keeps the classes that its model lacks apart."""
+    known = samples.labels != UNKNOWN
+    sets = ["test"] if known.all() else ["test", UNSEEN]
+    order = np.argsort(np.argsort(~known, kind="stable"))
+    return {key: np.concatenate([scores[f"{each}/{key}"] for each in sets])[order] for key in _READ}
+
+
+def compared(
+    model: Contents, samples: Samples, scores: Batch, rival: Rival
+) -> tuple[dict[str, Any], list[Change]]:
+    """A model is wrong on a class that only the other has. One that both lack does not count.
+
+    Models of one class are right where they flag all but that class.
+    """
+    other, by_verdict = rival.model, _only_flag(model, rival.model)
+    size = other.scorer.encoder.batch_size(other.description.config.eval.batch_size)
+    found = Pass(other.scorer, _READ, size, local_mesh())(rival.samples.images, "the other model")
+    ours = _answers(model, samples, _in_order(samples, scores), by_verdict)
+    theirs = _answers(other, rival.samples, found, by_verdict)
+    counted = (samples.labels != UNKNOWN) | (rival.samples.labels != UNKNOWN) | by_verdict
+    kinds = np.full(len(samples), GOOD) if samples.kinds is None else samples.kinds
+
+    def figures(rows: np.ndarray) -> dict[str, Any]:
+        flagged = {"flagged": ours.flagged, "other_flagged": theirs.flagged}
+        shares = {name: float(each[rows].mean()) for name, each in flagged.items()}
+        return (
+            paired.difference(ours.right[rows], theirs.right[rows], samples.groups[rows]) | shares
+        )
+
+    classes = {kind: figures(kinds == kind) for kind in sorted(set(kinds[counted].tolist()))}
+    for each in classes.values():
+        each["outcome"] = paired.outcome(each, len(classes))
+    overall = figures(counted)
+    overall |= {"outcome": paired.outcome(overall), "model": other.id, "by_verdict": by_verdict}
+    overall |= {
+        "mended": int((ours.right & ~theirs.right).sum()),
+        "broken": int((theirs.right & ~ours.right).sum()),
+    }
+    changed = [
+        Change(
+            samples.names[row],
+            kinds[row],
+            theirs.said[row],
+            ours.said[row],
+            "mended" if ours.right[row] else "broken",
+            samples,
+            row,
+        )
+        for row in np.flatnonzero(ours.right != theirs.right).tolist()
+    ]
+    return overall | {"classes": classes}, changed
