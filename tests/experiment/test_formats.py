@@ -211,3 +211,12 @@ def test_a_run_of_version_3_goes_on_with_its_splits_its_shape_and_its_flips(tmp_
     description = turing_jax.load(tmp_path / "run").description
     assert description.reader.shape == (16, 16, 3) and description.config.data.flip
     assert load_dataset(config).reader.shape == (11, 22, 3)
+
+
+def test_a_stored_model_of_version_6_still_proves_no_rate_for_its_added_class():
+    folder = ROOT / "tests/fixtures/added_v6"
+    model = turing_jax.load(folder)
+    assert model.id == json.loads((folder / "model/model.json").read_text())["id"]
+    with pytest.warns(UserWarning, match="no fair sample"):
+        found = model.predict(digits()[0][:40], coverage=0.8, error_rate=0.1)
+    assert_same_answers(found, arrays_in(folder / "expected.npz"))

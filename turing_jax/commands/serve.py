@@ -70,6 +70,5 @@ def main(arguments: list[str]) -> None:
         server.should_exit |= loading.exception() is not None
 
     (loading := service.start()).add_done_callback(stop_if_failed)
-    signal.signal(signal.SIGHUP, lambda *_: server.should_exit or service.switch())
-    hosting.run(server, listener)
+    hosting.run(server, listener, on_hangup=service.switch)
     loading.result()

@@ -33,7 +33,7 @@ def sentences(found: dict[str, Any]) -> list[str]:
         "better": "This model is better than the other",
         "worse": "This model is worse than the other",
     }.get(found["outcome"], "These images do not tell the two models apart")
-    what = "verdicts" if found["by_verdict"] else "classes"
+    what = "verdicts" if found["by_verdict"] else "predictions"
     lines = [
         f"{opening}: {found['accuracy']:.1%} of its {what} are right against "
         f"{found['other_accuracy']:.1%}, {_points(found)}, p = {found['p_value']:.2g}.",

@@ -19,7 +19,7 @@ from turing_jax.errors import STOP_SIGNALS, TuringError, stop_if_signalled
 from turing_jax.runtime.heap import keep_freed_memory
 from turing_jax.runtime.storage import private_cache
 
-_MOST_CPU_DEVICES = 4
+_MOST_CPU_DEVICES, _LEAST_SHARE = 4, 1e-9
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -51,10 +51,10 @@ class Parser(argparse.ArgumentParser):
 def share(text: str) -> float:
     """A flag's value as 0.05, 5% or 1/20."""
     above, slash, below = text.removesuffix("%").partition("/")
-    try:
-        return float(above) / (float(below) if slash else 1) / (100 if text.endswith("%") else 1)
-    except ZeroDivisionError:
-        raise ValueError(text) from None
+    divisor = (float(below) if slash else 1) * (100 if text.endswith("%") else 1)
+    if not divisor or 0 < (value := float(above) / divisor) < _LEAST_SHARE:
+        raise ValueError(f"{text} is no share that could be kept")
+    return value
 
 
 def usable_cores() -> int:

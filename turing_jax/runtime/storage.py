@@ -56,6 +56,15 @@ def flush(path: Path) -> None:
     stop_if_signalled()  # the last moment before it replaces anything
 
 
+def flush_folder(folder: Path) -> None:
+    """Put its list of names on the disk, so that a power cut cannot undo a replacement."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
 @contextlib.contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """A folder of this writer's own, on the same file system as its target."""

@@ -13,7 +13,7 @@ from turing_jax.data import reviews
 from turing_jax.data.formats import file_and_frame
 from turing_jax.errors import TuringError
 from turing_jax.report.tables import as_csv
-from turing_jax.runtime.storage import write_text
+from turing_jax.runtime.storage import flush_folder, write_text
 
 
 @functools.lru_cache(2**16)
@@ -65,6 +65,7 @@ class DecisionLog:
                     rows[key] = rows.get(key, {}) | row
             cells = (tuple(row.get(name, "") for name in self._header) for row in rows.values())
             write_text(self.table, "".join(map(_line, (tuple(self._header), *cells))))
+            flush_folder(self.table.resolve().parent)
             self._rows, self._read_at = rows, self._stamp()
 
 

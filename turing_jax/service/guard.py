@@ -42,7 +42,7 @@ def handle_refusals(app: FastAPI, statuses: dict[type[Exception], int]) -> None:
             first = error.errors()[0]
             return _refusal(HTTPException(422, f"{first['loc'][-1]}: {first['msg']}"))
         status = next(status for kind, status in statuses.items() if isinstance(error, kind))
-        return _refusal(HTTPException(status, str(error)))
+        return _refusal(HTTPException(status, str(error) or "out of memory"))
 
     for kind in (HTTPException, RequestValidationError, *statuses):
         app.add_exception_handler(kind, refuse)

@@ -1,7 +1,10 @@
 """An app on uvicorn, until it is told to stop."""
 
+import asyncio
 import contextlib
+import signal
 import socket
+from collections.abc import Callable
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -24,7 +27,16 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def run(server: uvicorn.Server, listener: socket.socket) -> None:
+def run(
+    server: uvicorn.Server, listener: socket.socket, on_hangup: Callable[[], object] | None = None
+) -> None:
     """On SIGTERM or Ctrl-C it finishes what it has accepted, and that is no failure."""
+
+    async def serve() -> None:
+        if on_hangup:  # through the loop, since a plain handler could interrupt a lock's holder
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGHUP, lambda: server.should_exit or on_hangup())
+        await server.serve([listener])
+
     with listener, contextlib.suppress(Interrupted):
-        server.run([listener])
+        asyncio.run(serve())

@@ -76,7 +76,7 @@ def create_app(service: Service) -> FastAPI:
     advice = "; --max-body-mb raises it"
     app.add_middleware(Guard, settings.access, settings.most_bytes, advice, _OPEN_PATHS)
     app.add_middleware(service.monitor.around)
-    handle_refusals(app, {TuringError: 422, Unavailable: 503})
+    handle_refusals(app, {TuringError: 422, Unavailable: 503, MemoryError: 503})
     # The guard checks the token. This only tells /docs of it.
     secured = [Depends(HTTPBearer(auto_error=False))] if settings.access.token else []
 
