@@ -156,7 +156,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
 
 
 def test_help_loads_no_numerical_library():
-    for name in ("train", "predict", "evaluate", "calibrate", "export", "score", "compare"):
+    for name in "train predict serve review evaluate calibrate export score compare".split():
         line = [sys.executable, "-Ximporttime", "-m", TURING, name, "--help"]
         result = subprocess.run(line, capture_output=True, text=True, check=True)
         assert result.stdout.startswith(f"usage: turing {name}")

@@ -168,6 +168,18 @@ def test_calibrating_at_a_new_site_calms_the_maps_there(model):
     assert (after > 2).mean() < 0.02 < (before > 2).mean()
 
 
+def test_drift_explanations_and_tables_come_with_it(line, tmp_path):
+    run, dim = line[0] / "run", textures(30, 3000, colour=(60, 110, 160))
+    save_pictures(tmp_path, {f"{n}.png": Image.fromarray(each) for n, each in enumerate(dim)})
+    for folder, drifts in ((tmp_path, True), (line[0] / "data/test/good", False)):
+        result = command(TURING, "predict", f"--model={run}", "--explain", "--format=jsonl", folder)
+        assert ("Drift:" in result.stderr) == drifts
+        rows = list(map(json.loads, result.stdout.splitlines()))
+        assert all((row["reason"] in ("picture", "patches")) == row["flagged"] for row in rows)
+    auroc = json.loads((run / "metrics.json").read_text())["inspection"]["auroc"]
+    assert f"{auroc:.3f}" in command(TURING, "compare", run).stdout
+
+
 def test_what_inspection_cannot_do_is_refused(line, small_vit, tiny_run, tmp_path):
     with pytest.raises(TuringError, match="good pictures alone, and .* has 3 classes"):
         experiment.run(recipe(small_vit, {"data.name": line[0] / "data/test"}), tmp_path)

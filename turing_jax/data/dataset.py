@@ -1,5 +1,6 @@
 """The in-distribution data of a run: classes, training images, hold-out and test set."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -83,6 +84,9 @@ def _cut(
 
 def _new_classes(train: Samples) -> tuple[Samples, tuple[int, ...]]:
     """A class that was only added must calibrate on what it has, or it would often be flagged."""
+    if unused := np.sum(train.picked & (train.labels < 0)):
+        message = f"{unused} added images are not trained on, since data.classes lacks their class"
+        warnings.warn(message, stacklevel=3)
     new = np.setdiff1d(train.labels[train.picked], np.r_[train.labels[~train.picked], -1])
     return train.but(picked=train.picked & ~np.isin(train.labels, new)), tuple(new.tolist())
 

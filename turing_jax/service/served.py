@@ -62,6 +62,7 @@ class Served:
         self._limits_at = functools.lru_cache(64)(limits)
         self.limits = self._limits_at(*rates)
         self._recent = deque[tuple[bool, np.ndarray]](maxlen=RECENT)
+        self._any_row: Batch = {}  # from `warm`; it stands in for what cannot be read
 
     def warm(self) -> None:
         """Compile each size of batch, and load what a first request would."""
