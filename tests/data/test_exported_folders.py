@@ -67,6 +67,7 @@ def test_several_products_are_refused_with_the_folder_of_one(tmp_path):
     assert found == {"train": ["good"], "test": ["bent", "good"]}
 
 
+@pytest.mark.slow
 def test_one_class_has_its_folders_name_and_defects_alone_can_test_it(small_vit, tmp_path):
     pictures = iter(scenes(60))
     folders = {"set/train/good": 24, "set/test/bent": 4, "new/ok": 6, "new/NG": 6, "new2/good": 6}

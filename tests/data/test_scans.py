@@ -165,6 +165,7 @@ def test_a_file_that_is_cut_or_has_too_many_frames_costs_its_row(tiny_run, tmp_p
     assert all(cause in error for cause, error in zip(causes, errors, strict=True))
 
 
+@pytest.mark.slow
 def test_a_files_frames_share_its_label_and_are_one_group(tmp_path):
     images, labels = digits("train")
     paths = [tmp_path / f"{n % 2}/{n}.tif" for n in range(30)]

@@ -86,6 +86,7 @@ def test_models_of_one_class_are_compared_by_their_verdicts():
     assert (found["accuracy"], found["other_accuracy"]) == (now, before) and found["by_verdict"]
 
 
+@pytest.mark.slow
 def test_each_model_reads_pictures_at_its_own_size_and_unlike_ones_are_refused(tiny_run):
     model, other = turing_jax.load(tiny_run), turing_jax.load(ROOT / "tests/fixtures/photos_v4")
     pixels, labels = (each[:80] for each in digits())

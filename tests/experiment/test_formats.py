@@ -83,6 +83,7 @@ def test_a_finished_run_of_version_1_is_refitted_from_its_checkpoint(tmp_path):
     np.testing.assert_allclose(refitted, expected["test/energy"], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_half_trained_run_of_version_2_ends_where_the_whole_one_did(tmp_path):
     run = stored("run_v2_half", tmp_path)
     first_half = Checkpoints(run / "checkpoints").latest()["history"]
@@ -96,6 +97,7 @@ def test_a_half_trained_run_of_version_2_ends_where_the_whole_one_did(tmp_path):
     assert not [name for name in Checkpoints(run / "checkpoints").latest() if "combination" in name]
 
 
+@pytest.mark.slow
 def test_a_duq_model_of_version_1_keeps_its_energy(tmp_path):
     assert stored_config({"method": "duq"}, 2).duq.log_odds
     experiment.run(stored_config(tiny({"method": "duq"}), 1), tmp_path)

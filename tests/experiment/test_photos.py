@@ -48,6 +48,7 @@ def test_a_wrong_label_tops_the_doubtful_list(root):
     assert "train/one/wrong.png" in (root / "run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_predict_and_onnxruntime_agree_with_the_run(root, tmp_path):
     model = turing_jax.load(root / "run")
     found, stored = (

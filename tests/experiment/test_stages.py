@@ -53,6 +53,7 @@ def test_a_posthoc_setting_refits_without_training(run_copy):
     assert figures["ece"] < 0.05
 
 
+@pytest.mark.slow
 def test_neither_the_test_set_nor_the_holdout_labels_reach_the_weights(tmp_path):
     (pixels, labels), weights = digits("train"), []
     for seed in (0, 1):

@@ -131,6 +131,7 @@ def test_one_class_is_not_calibrated_on_good_and_defective_folders(root, train, 
     assert "nan" not in (tmp_path / "run/report.html").read_text().split()
 
 
+@pytest.mark.slow
 def test_other_groups_or_weights_are_solved_again_and_the_model_before_is_kept(
     root, train, tmp_path
 ):

@@ -176,6 +176,7 @@ def test_an_inspection_shows_maps_and_speaks_of_defects(tmp_path):
     assert red > blue + 50
 
 
+@pytest.mark.slow
 def test_a_runs_doubtful_labels_are_shown_with_other_training_pictures(small_vit, tmp_path):
     pets, run = save_digits(tmp_path / "pets", {0: "cat", 1: "dog"}, each=15), tmp_path / "run"
     (pets / "cat/3.png").rename(pets / "dog/wrong.png")

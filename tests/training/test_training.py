@@ -41,6 +41,7 @@ def ten_steps(folder, settings=None, devices=1, store=Checkpoints):
         {"method": "duq", "duq.centroid_size": 8, "model.spectral_norm": "all"},
     ],
 )
+@pytest.mark.slow
 def test_eight_devices_give_what_one_gives(settings, tmp_path):
     settings = settings | {"train.batch_size": 80, "train.epochs": 2}
     one, eight = (ten_steps(tmp_path / str(n), settings, devices=n) for n in (1, 8))

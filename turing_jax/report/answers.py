@@ -164,7 +164,7 @@ def caveats(figures: dict[str, Any]) -> list[str]:
         "is judged as if it and its group had not been trained on. The same values set the "
         "thresholds, so the shares flagged and accepted are not independent checks."
     )
-    if unfair := figures["verdict"].get("unfair_classes"):
+    if unfair := figures.get("verdict", {}).get("unfair_classes"):
         flattered = ", so its figures here may be too good" * ("train" in figures)
         lines.append(
             f"{some(unfair)}: known only from added pictures, which may lack the hardest"
