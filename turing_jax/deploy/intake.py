@@ -15,9 +15,14 @@ from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.runtime.devices import local_mesh
-from turing_jax.scoring.inference import Pass
+from turing_jax.scoring.inference import Batch, Pass
 
 UNLABELLED, UNKNOWN = -1, -2
+
+
+def outputs_of(model: Contents, names: tuple[str, ...], samples: Samples, label: str = "") -> Batch:
+    size = model.scorer.encoder.batch_size(model.description.config.eval.batch_size)
+    return Pass(model.scorer, names, size, local_mesh())(samples.images, label)
 
 
 def _in_bank(model: Contents, samples: Samples) -> np.ndarray:
@@ -29,8 +34,7 @@ def _in_bank(model: Contents, samples: Samples) -> np.ndarray:
     )
     if not model.scorer.detectors.remembers:
         return np.zeros(len(samples), bool)
-    size = model.scorer.encoder.batch_size(model.description.config.eval.batch_size)
-    found = Pass(model.scorer, ("features", "nearest"), size, local_mesh())(samples.images)
+    found = outputs_of(model, ("features", "nearest"), samples)
     closest = model.scorer.detectors.knn["bank"][found["nearest"][:, 0]]  # type: ignore[attr-defined]
     return np.linalg.norm(unit(found["features"]) - closest, axis=1) < 1e-4
 

@@ -11,6 +11,7 @@ from PIL import Image, PngImagePlugin
 from turing_jax.data.inputs import Input
 from turing_jax.errors import TuringError
 from turing_jax.report.overlay import overlaid
+from turing_jax.report.verdicts import map_columns
 from turing_jax.runtime.storage import local_path, replacing
 
 _MARK = "Software", "turing_jax"
@@ -69,4 +70,4 @@ class MapFiles:
         for heat, boxes, given in zip(chunk.maps, chunk.boxes, self._drawn, strict=False):
             picture = None if heat is None else overlaid(self.reader.whole(given.item), heat, boxes)
             paths.append(picture and self._save(given.path, picture))
-        return {"map": paths, "boxes": [[] if b is None else b.tolist() for b in chunk.boxes]}
+        return map_columns(chunk, paths)

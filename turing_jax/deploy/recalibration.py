@@ -23,9 +23,7 @@ from turing_jax.posthoc.held import Findings, Held
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.posthoc.outliers import unknown_kind
 from turing_jax.posthoc.verdict import Verdict
-from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import note
-from turing_jax.scoring.inference import Pass
 
 Model = TypeVar("Model", bound=Contents)
 
@@ -124,8 +122,7 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any) -> Model:
             f"classes, and there are {count}"
         )
     wanted = (*Findings._fields, "p_value", "doubt", "evidence", "features")
-    size = scorer.encoder.batch_size(model.description.config.eval.batch_size)
-    found = Pass(scorer, wanted, size, local_mesh())(samples.images, "calibrating")
+    found = intake.outputs_of(model, wanted, samples, "calibrating")
     held = Held(Findings.of(found), samples, {name: found[name] for name in wanted[3:]})
     if samples.labels[0] == UNLABELLED or not model.description.class_names[1:]:
         new = unknown_kind(unit(found["features"]), found["evidence"], samples.groups)

@@ -7,13 +7,12 @@ import numpy as np
 from turing_jax.data.ood import UNSEEN
 from turing_jax.data.samples import Samples
 from turing_jax.data.spellings import GOOD
-from turing_jax.deploy.intake import UNKNOWN
+from turing_jax.deploy.intake import UNKNOWN, outputs_of
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.posthoc import paired
 from turing_jax.report.changes import Change
-from turing_jax.runtime.devices import local_mesh
-from turing_jax.scoring.inference import Batch, Pass
+from turing_jax.scoring.inference import Batch
 
 _READ = ("prediction", "p_value")
 
@@ -67,8 +66,7 @@ def compared(
     Models of one class are right where they flag all but that class.
     """
     other, by_verdict = rival.model, _only_flag(model, rival.model)
-    size = other.scorer.encoder.batch_size(other.description.config.eval.batch_size)
-    found = Pass(other.scorer, _READ, size, local_mesh())(rival.samples.images, "the other model")
+    found = outputs_of(other, _READ, rival.samples, "the other model")
     ours = _answers(model, samples, _in_order(samples, scores), by_verdict)
     theirs = _answers(other, rival.samples, found, by_verdict)
     counted = (samples.labels != UNKNOWN) | (rival.samples.labels != UNKNOWN) | by_verdict

@@ -35,6 +35,11 @@ def columns_of(chunk: Any, class_names: list[Any], reason: bool, top: int) -> Co
     return columns
 
 
+def map_columns(chunk: Any, maps: list[Any]) -> Columns:
+    """`maps` says where each one's picture is."""
+    return {"map": maps, "boxes": [[] if each is None else each.tolist() for each in chunk.boxes]}
+
+
 def early_columns(chunk: Any) -> Columns:
     """The same for an `EarlyPrediction`. The verdict's columns stay, and are empty."""
     empty = [None] * len(chunk)

@@ -128,9 +128,8 @@ class Pile:
         about = {"key": card.key, "name": card.path, "nearest": nearest}
         if card.doubt:
             label, prediction, reason = card.doubt
-            guesses = [{"label": prediction}] if prediction else []
             remark = f"looks like {prediction}" if prediction else f"set aside: {reason}"
-            return about | {"label": label, "remark": remark, "guesses": guesses}
+            return about | {"label": label, "remark": remark, "guesses": []}
         ranks = range(1, 1 + min(_GUESSES, len(self.model.class_names)))
         guesses = [
             {"label": str(row[f"top{rank}"]), "probability": row[f"top{rank}_probability"]}

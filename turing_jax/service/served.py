@@ -22,7 +22,7 @@ from turing_jax.deploy.prediction import Prediction, located, verdicts_of
 from turing_jax.posthoc import drift
 from turing_jax.report.galleries import data_url
 from turing_jax.report.overlay import overlaid
-from turing_jax.report.verdicts import Columns, columns_of, rows_of
+from turing_jax.report.verdicts import Columns, columns_of, map_columns, rows_of
 from turing_jax.runtime.process import usable_cores
 from turing_jax.scoring.inference import Batch
 from turing_jax.service.uploads import MOST_IMAGES, Options
@@ -112,7 +112,7 @@ class Served:
                 picture = overlaid(self.reader.whole(source.item), heat, boxes)  # type: ignore[attr-defined]
                 picture.save(file, "PNG", compress_level=1, icc_profile=None)
             urls.append(data_url(file.getvalue(), "png"))
-        return {"map": urls, "boxes": [[] if b is None else b.tolist() for b in verdicts.boxes]}
+        return map_columns(verdicts, urls)
 
     def _limits(self, options: Options) -> Thresholds:
         asked = options.false_alarm_rate, options.error_rate, options.coverage

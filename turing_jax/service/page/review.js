@@ -231,8 +231,7 @@ function drawShown() {
   $("verdict").textContent = shown.remark
     ? `Labelled ${shown.label}, and ${shown.remark}`
     : `${verdict}; p = ${shown.p_value.toPrecision(2)}`;
-  const guesses = shown.guesses.filter((guess) => "probability" in guess);
-  $("guesses").textContent = guesses.map((guess) => `${guess.label} ${percent(guess.probability)}`).join(", ");
+  $("guesses").textContent = shown.guesses.map((guess) => `${guess.label} ${percent(guess.probability)}`).join(", ");
 }
 
 function drawClasses() {
