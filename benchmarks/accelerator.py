@@ -27,6 +27,7 @@ from turing_jax.scoring.timing import alternate
 # errors that were measured. bfloat16 turns a step, but hardly changes its length.
 STEP_LIMITS = {"float32": 0.02, "bfloat16": 0.35}
 LENGTH_LIMIT, SCORE_LIMIT, RESUME_LIMIT = 0.05, 0.01, 0.02
+SOLVED_LIMITS = {"float32": SCORE_LIMIT, "bfloat16": 0.05}
 
 Check = tuple[str, agreement.Arrays, agreement.Arrays, float]
 
@@ -65,8 +66,10 @@ def _checks(
             ours, theirs = [each.submit(agreement.scores, run) for each in (device, cpu)]
             title = f"{method}: {len(ours.result())} scores after training in {dtype}"
             yield title, ours.result(), theirs.result(), SCORE_LIMIT
-    ours, theirs = [each.submit(agreement.solved_scores) for each in (device, cpu)]
-    yield "a ViT and solved exits", ours.result(), theirs.result(), SCORE_LIMIT
+    expected = cpu.submit(agreement.solved_scores, "float32")
+    for dtype, limit in SOLVED_LIMITS.items():
+        found = device.submit(agreement.solved_scores, dtype)
+        yield f"a ViT in {dtype}, and solved exits", found.result(), expected.result(), limit
     cut, whole = [device.submit(agreement.eight_steps, folder / str(s), s) for s in (True, False)]
     yield "saved and resumed, against undisturbed", cut.result(), whole.result(), RESUME_LIMIT
 

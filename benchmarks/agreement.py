@@ -95,12 +95,10 @@ def scores(folder: Path) -> Arrays:
     return turing_jax.load(folder).scores(split.images[:])
 
 
-def solved_scores() -> Arrays:
+def solved_scores(dtype: str) -> Arrays:
     """A narrow ViT's embeddings of noise, and the scores of exits that are solved on them."""
-    config = override(load_config("photos"), {"model.width": 64})
-    embedder = FrozenBackbone(
-        Description(config, [0], Pictures((28, 28, 3)), (0.5,) * 3, (0.25,) * 3)
-    )
+    config, reader = override(load_config("photos"), {"model.width": 64}), Pictures((28, 28, 3))
+    embedder = FrozenBackbone(Description(config, [0], reader, (0.5,) * 3, (0.25,) * 3, dtype))
     pixels = np.random.default_rng(0).integers(0, 256, (128, 28, 28, 3), np.uint8)
     found = Pass(embedder, ["embedding"], 32, local_mesh())(Images(pixels))
     model = turing_jax.fit_features(found["embedding"][:96], np.arange(96) % 3)

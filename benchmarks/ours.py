@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -24,7 +23,6 @@ from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Samples, Source
 from turing_jax.deploy.model import VERDICT_OUTPUTS
-from turing_jax.models.layers import ConvNorm
 from turing_jax.models.resnet import LAYOUTS
 from turing_jax.posthoc.verdict import SCORE
 from turing_jax.runtime.devices import local_mesh, make_mesh, mesh_for, on_cpu
@@ -55,23 +53,16 @@ def _random_part(count: int) -> Samples:
 
 
 def _facts(backbone: str, method: Any) -> dict[str, Any]:
-    layers = [node for _, node in nnx.iter_graph(method) if isinstance(node, ConvNorm)]
+    layout = {name: getattr(LAYOUTS[backbone], name) for name in ("blocks", "width", "bottleneck")}
     return {
         "library": f"jax {jax.__version__} on {jax.devices()[0].device_kind}",
-        "layout": LAYOUTS[backbone]._asdict() | {"exits": method.positions},
+        "layout": layout | {"exits": method.positions},
         "parameters": sum(p.size for p in jax.tree.leaves(nnx.state(method, nnx.Param))),
-        "forward_flops": sum(2 * int(np.prod(c.output_shape[:2])) * c.kernel.size for c in layers),
     }
 
 
 def _device_megabytes() -> float:
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e6
-
-
-def matrix_product() -> Job:
-    size, dtype = (2048, jnp.float32) if on_cpu() else (8192, jnp.bfloat16)
-    matrix, square = jnp.ones((size, size), dtype), jax.jit(lambda x: x @ x)
-    return Job({"run": lambda: square(matrix).block_until_ready()}, {"flops": 2 * size**3})
 
 
 class _PacedFeed(Feed):
@@ -101,8 +92,12 @@ def training(backbone: str, batch_size: int) -> Job:
     tune(device_per_core=True)
     # The first call then includes the compilation, which is one of the figures.
     jax.config.update("jax_enable_compilation_cache", False)
-    description = _describe(backbone, {"train.batch_size": batch_size, "train.epochs": 1000})
-    config, method, part = description.config, description.build_method(), _random_part(5000)
+    description = _describe(backbone, {"train.batch_size": batch_size, "train.epochs": 10_000})
+    config, method, part = (
+        description.config,
+        description.build_method(),
+        _random_part(32 * batch_size),
+    )
     feed = _PacedFeed(part.images, part.labels, config, mesh_for(batch_size))
     augment = Augmentation(True, config.data.crop, config.data.cutout, MEAN, STD)
 

@@ -19,7 +19,8 @@ from turing_jax.data.readers import Pictures
 from turing_jax.data.vectors import Vectors
 from turing_jax.deploy.model import Model
 from turing_jax.models.backbones import backbone_of
-from turing_jax.runtime.devices import local_mesh
+from turing_jax.runtime.devices import local_mesh, on_cpu
+from turing_jax.runtime.precision import in_bfloat16
 from turing_jax.runtime.process import tune
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.inference import Pass
@@ -39,12 +40,12 @@ def write_photos(folder: Path, count: int, size: tuple[int, int]) -> list[str]:
 
 
 def _model() -> Model:
-    """The real backbone, under exits solved on noise: their values do not affect the time."""
+    """Random weights, under exits solved on noise: their values do not affect the time."""
     config = load_config("photos")
     row = backbone_of(config)
-    description = Description(config, [*range(6)], Pictures(SHAPE, "bicubic"), row.mean, row.std)
+    reader = Pictures(SHAPE, "bicubic")
+    description = Description(config, [*range(6)], reader, row.mean, row.std, config.model.dtype)
     scorer = build_scorer(description)
-    scorer.encoder.load_weights(config)
     embeddings = np.random.default_rng(0).standard_normal((TRAINED_ON, 4 * 2 * 384), np.float32)
     dataset = load_dataset(config, Vectors.source(embeddings, np.arange(TRAINED_ON) % 6))
     scorer.fit(dataset, config, lambda samples, _: samples.images)
@@ -55,22 +56,24 @@ def _noise(count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(0, 256, (count, *SHAPE), np.uint8)
 
 
-def _warmed(
-    calls: Mapping[str, Callable[[], object]], library: str = f"jax {jax.__version__}"
-) -> Job:
+def _warmed(calls: Mapping[str, Callable[[], object]], **facts: object) -> Job:
     for call in calls.values():
         call()
-    return Job(calls, {"library": library})
+    return Job(calls, facts)
 
 
 def many(paths: list[str]) -> Job:
     tune(device_per_core=True)
-    model = _model()
-    embed = Pass(
-        model.scorer.encoder, ["embedding"], model.scorer.encoder.batch_size(32), local_mesh()
+    model, paths = _model(), paths * (1 if on_cpu() else 16)
+    calls = {"pixels": _noise(len(paths)), "JPEGs": paths}
+    bfloat16 = in_bfloat16(model.description.dtype)
+    return _warmed(
+        {name: partial(model.predict, given) for name, given in calls.items()},
+        library=f"ours: jax {jax.__version__}, {'bfloat16' if bfloat16 else 'float32'}",
+        paths=paths,
+        cpu=on_cpu(),
+        bfloat16=bfloat16,
     )
-    embedding = partial(embed, Images(_noise(len(paths))))
-    return _warmed({"embed": embedding, "files": partial(model.predict, paths)})
 
 
 def one() -> Job:
@@ -81,7 +84,6 @@ def one() -> Job:
         {
             "plain": partial(plain, Images(_noise(1))),
             "one": partial(model.predict, _noise(1)),
-            "batch": partial(model.predict, _noise(32)),
         }
     )
 
@@ -101,5 +103,5 @@ def in_onnxruntime(count: int) -> Job:
         _model().export(f"{folder}/model.onnx")
         session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
     batches = np.split(_noise(count), count // 4)
-    calls = {"embed": lambda: [session.run(None, {"pixels": each}) for each in batches]}
-    return _warmed(calls, f"onnxruntime {onnxruntime.__version__}")
+    calls = {"pixels": lambda: [session.run(None, {"pixels": each}) for each in batches]}
+    return _warmed(calls, library=f"onnxruntime {onnxruntime.__version__}")

@@ -98,10 +98,15 @@ class Network(nn.Module):
         return torch.stack([*logits, self.head(x.mean((2, 3)))])
 
 
-def _tuned(network: nn.Module, batch_size: int) -> Callable[[], Tensor]:
+def at_its_fastest(network: nn.Module) -> Any:
+    """On a GPU, compiled and replayed as CUDA graphs."""
     torch.backends.cudnn.benchmark = True
+    return torch.compile(network, mode="reduce-overhead") if DEVICE == "cuda" else network
+
+
+def _tuned(network: nn.Module, batch_size: int) -> Callable[[], Tensor]:
     pixels = torch.randint(0, 256, (batch_size, 32, 32, 3), dtype=torch.uint8, device=DEVICE)
-    compiled = torch.compile(network) if DEVICE == "cuda" else network
+    compiled = at_its_fastest(network)
 
     def forward() -> Tensor:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):

@@ -32,13 +32,13 @@ def export_onnx(
         raise TuringError(missing_extra("exporting", "onnx")) from error
 
     description, scorer = model.description, nnx.clone(model.scorer)
-    if description.dtype == "bfloat16":
+    methods = [node for _, node in nnx.iter_graph(scorer) if isinstance(node, Method)]
+    if methods and description.dtype == "bfloat16":
         warnings.warn(
             "this model was calibrated in bfloat16; some p-values will move", stacklevel=2
         )
-    for _, node in nnx.iter_graph(scorer):
-        if isinstance(node, Method):
-            node.dtype = "float32"
+    for method in methods:
+        method.dtype = "float32"
     accepting, covering = limits.doubt_below is not None, limits.least_probability is not None
     # A program that takes all the outputs of a plain export still gets just these six.
     names = [*OUTPUTS, *["probabilities"] * (any_size or accepting or covering)]

@@ -87,7 +87,8 @@ def _describe(
     moments: Moments | None,
 ) -> Description:
     row, shape = backbone_of(config), dataset.reader.shape
-    description = Description(config, dataset.class_names, dataset.reader)
+    dtype = config.model.dtype if row.build and not needs_of(config).holdout else "float32"
+    description = Description(config, dataset.class_names, dataset.reader, dtype=dtype)
     if moments:
         description = replace(description, mean=moments[0], std=moments[1])
     elif row.build or backbone is not None:

@@ -1,4 +1,4 @@
-"""What is measured and written after each epoch. It works on copies, and steers nothing."""
+"""What is measured and written after each epoch. It only reads, and steers nothing."""
 
 import contextlib
 import warnings
@@ -16,10 +16,10 @@ from turing_jax.data.ledger import Ledger
 from turing_jax.errors import TuringError
 from turing_jax.experiment.job import Job
 from turing_jax.methods.base import Method
-from turing_jax.models.state import set_arrays, set_mode, with_arrays
+from turing_jax.models.state import set_mode, with_arrays
 from turing_jax.report.events import Events, tested
 from turing_jax.runtime import heap
-from turing_jax.runtime.devices import is_writer
+from turing_jax.runtime.devices import is_writer, to_host
 from turing_jax.scoring import evaluation
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.inference import Pass
@@ -54,12 +54,12 @@ class _Holdout:
             )
             count = max(_FEWEST_JUDGED, affordable)
         self.samples = halves_of(job.dataset.holdout)[0].select(slice(count))
-        self.network = _Predictions(method, job.description)
-        self.run = Pass(self.network, ("heads",), job.config.eval.batch_size, mesh)
+        network = _Predictions(method, job.description)
+        self.run = Pass(network, ("heads",), job.config.eval.batch_size, mesh, prepare=False)
 
-    def accuracies(self, arrays: dict[str, np.ndarray]) -> list[float]:
-        set_arrays(self.network.method, arrays)
-        self.run.refresh()
+    def accuracies(self, arrays: dict[str, Array]) -> list[float]:
+        """The arrays stay on the devices: a trip to the host takes longer than the images do."""
+        self.run.arrays |= {f"method/{name}": array for name, array in arrays.items()}
         batches = [batch["heads"] for _, batch in self.run.batches(self.samples.images)]
         return (np.concatenate(batches, axis=1) == self.samples.labels).mean(1).tolist()
 
@@ -93,12 +93,13 @@ class RunWatcher(Watcher):
                 progress.write_lines(folder.progress, lines)
                 self.events = Events(folder.events, lines)
 
-    def epoch_ended(self, epoch: int, rows: np.ndarray, arrays: dict[str, np.ndarray]) -> None:
+    def epoch_ended(self, epoch: int, rows: np.ndarray, arrays: dict[str, Array]) -> None:
         line, every = self.lines.line(epoch, rows), self.job.config.log.test_every
         if self.holdout:
             line["holdout_accuracy"] = self.holdout.accuracies(arrays)
         if every and epoch % every == 0:
-            line |= _test(self.job, with_arrays(self.method, arrays))
+            copies = {name: np.array(array) for name, array in to_host(arrays).items()}
+            line |= _test(self.job, with_arrays(self.method, copies))
         if self.events:
             with self._saving(len(rows)):
                 progress.append_line(self.job.folder.progress, line)

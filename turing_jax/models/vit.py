@@ -15,7 +15,8 @@ from jaxtyping import Array, Float
 from turing_jax.models.convolution import Maps
 from turing_jax.models.layers import Linear, along_channels
 from turing_jax.models.state import Fixed, Preparable
-from turing_jax.runtime.devices import for_large_products, on_cpu
+from turing_jax.runtime.devices import on_cpu
+from turing_jax.runtime.precision import for_large_products, in_bfloat16
 
 Tokens = Float[Array, "batch tokens width"]  # the class token, then the patches row by row
 
@@ -47,17 +48,26 @@ def _normalised(x: Array, norm: tuple[Array, Array], epsilon: float) -> Array:
     return (wide * along_channels(gain, wide) + along_channels(bias, wide)).astype(x.dtype)
 
 
+def _product(axes: str, a: Array, b: Array, narrow: bool) -> Array:
+    """In the precision of `a`. If `narrow`, only the sums are, and the factors are bfloat16."""
+    if not narrow:
+        return jnp.einsum(axes, a, b.astype(a.dtype))
+    factors = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    return jnp.einsum(axes, *factors, precision="default", preferred_element_type=a.dtype)
+
+
 def _linear(x: Array, kernel: Array, bias: Array) -> Array:
-    return x @ kernel.astype(x.dtype) + along_channels(bias, x)
+    narrow = kernel.dtype == jnp.bfloat16
+    return _product("...i,io->...o", x, kernel, narrow) + along_channels(bias, x)
 
 
-def _attend(query: Array, key: Array, value: Array) -> Array:
+def _attend(query: Array, key: Array, value: Array, narrow: bool) -> Array:
     """Each is (..., tokens, dims)."""
-    logits = jnp.einsum("...qd,...kd->...qk", query / math.sqrt(query.shape[-1]), key)
+    logits = _product("...qd,...kd->...qk", query / math.sqrt(query.shape[-1]), key, narrow)
     odds = jnp.exp(logits - lax.stop_gradient(logits.max(-1, keepdims=True)))
     # Dividing the result is less work than dividing the weights.
     total = odds.sum(-1, keepdims=True, dtype=jnp.float32).astype(odds.dtype)
-    return jnp.einsum("...qk,...kd->...qd", odds, value) / total
+    return _product("...qk,...kd->...qd", odds, value, narrow) / total
 
 
 # Jitted, so that all blocks share one trace.
@@ -71,8 +81,9 @@ def _block(layers: Mapping[str, Any], tokens: Tokens, epsilon: float) -> Tokens:
     if whole:
         parts = [parts[0][:, start : start + width] for start in (0, width, 2 * width)]
     by_head = [part.reshape(batch, count, heads, -1).transpose(2, 0, 1, 3) for part in parts]
+    attend = partial(_attend, narrow=layers["mix"][0].dtype == jnp.bfloat16)
     # One head's weights stay in a core's cache.
-    mixed = _attend(*by_head) if whole else lax.map(lambda head: _attend(*head), by_head)
+    mixed = attend(*by_head) if whole else lax.map(lambda head: attend(*head), by_head)
     x = x + _linear(mixed.transpose(1, 2, 0, 3).reshape(x.shape), *layers["mix"])
     normalised = _normalised(x, layers["after"], epsilon)
     for widen, narrow in zip(layers["widen"], layers["narrow"], strict=True):
@@ -105,6 +116,7 @@ class Block(Preparable):
     """Queries, keys and values come from one kernel. Layer scales are part of the kernels."""
 
     _OBLONG = ("attend", "widen", "narrow")
+    products = "float32"  # once it is prepared; a value of the setting model.dtype
 
     def __init__(self, width: int, rng: np.random.Generator) -> None:
         self.before, self.after = LayerNorm(width), LayerNorm(width)
@@ -116,12 +128,15 @@ class Block(Preparable):
         return whole | {name: _pieces(getattr(self, name)) for name in self._OBLONG}
 
     def prepare(self) -> None:
-        """A CPU is faster at square products, whose results stay in its cache."""
+        for name in (*self._OBLONG, "mix") if in_bfloat16(self.products) else ():
+            kernel = getattr(self, name).kernel
+            kernel.set_value(np.asarray(kernel.get_value()).astype(jnp.bfloat16))
+        # A CPU is faster at square products, whose results stay in its cache.
         for name in self._OBLONG if on_cpu() else ():
             setattr(self, name, _Squares(getattr(self, name)))
 
     def compiler_options(self) -> dict[str, Any]:
-        return for_large_products()
+        return for_large_products(in_bfloat16(self.products))
 
 
 class ViT(nnx.Module):

@@ -1,6 +1,5 @@
 """The device mesh, and moving arrays on and off it from any number of processes."""
 
-import platform
 from typing import Any
 
 import jax
@@ -29,16 +28,6 @@ def keeping_barriers() -> dict[str, Any]:
     if on_cpu() and jax.__version_info__ < (0, 12):
         return {"xla_disable_hlo_passes": "cse_barrier_expander"}
     return {}
-
-
-def for_large_products() -> dict[str, Any]:
-    """Compiler options. On x86, XLA's older matrix product beats its default at these sizes."""
-    if not on_cpu() or platform.machine() != "x86_64":
-        return {}
-    return {
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
-        "xla_cpu_prefer_vector_width": 512,
-    }
 
 
 def make_mesh(devices: list[Any]) -> Mesh:

@@ -20,8 +20,8 @@ class Description:
     reader: Reader
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    # Scoring is in float32 everywhere, so that a model is calibrated as it is served. Models of
-    # format version 2 and before were calibrated in the precision that they trained in.
+    # Of the backbone's products in scoring. Under solved exits it is the setting model.dtype.
+    # A trained network has float32, or before format version 3 the precision that it trained in.
     dtype: str = "float32"
     probe: tuple[float, ...] = ()  # identifies the code of an own backbone
     constants: Constants = Constants()

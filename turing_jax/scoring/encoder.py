@@ -21,8 +21,9 @@ from turing_jax.data.samples import Samples
 from turing_jax.errors import TuringError
 from turing_jax.methods.base import as_map, stage_shapes
 from turing_jax.models.backbones import backbone_of, build_backbone, load_weights
-from turing_jax.models.state import arrays_digest, set_mode
+from turing_jax.models.state import Preparable, arrays_digest, set_mode
 from turing_jax.runtime.devices import local_mesh, on_cpu
+from turing_jax.runtime.precision import in_bfloat16
 from turing_jax.runtime.storage import digest
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.inference import Pass
@@ -62,6 +63,8 @@ class FrozenBackbone(Encoder):
         config, plan = description.config, description.blueprint()
         self.backbone = build_backbone(config, plan.image_shape, plan.rng, own=own)
         set_mode(self.backbone, training=False)
+        self.products = description.dtype
+        self.backbone.set_attributes(Preparable, products=self.products, raise_if_not_found=False)
         self.pool, self.probe = backbone_of(config).pool, description.probe
         self.mean, self.std, self.shape = description.mean, description.std, plan.image_shape
         shapes = stage_shapes(self.backbone, plan.image_shape)
@@ -91,7 +94,8 @@ class FrozenBackbone(Encoder):
         if owner is None:
             return lambda samples, label: Images(run(samples.images, label)["embedding"])
         facts = self.shape, self.mean, self.std, self.stage_names, np.round(self.probe, 3).tolist()
-        key, size = digest((facts, arrays_digest(self))), sum(map(math.prod, self.shapes))
+        weights = arrays_digest(self) + "bfloat16" * in_bfloat16(self.products)
+        key, size = digest((facts, weights)), sum(map(math.prod, self.shapes))
 
         def cached(samples: Samples, label: str) -> Images:
             hashes, found = samples.hashes.tolist(), np.empty((len(samples), size), np.float32)

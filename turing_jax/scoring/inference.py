@@ -55,7 +55,8 @@ class Pass:
 
     The last batch is padded, and the padding is cut from what is returned. With several processes
     each computes its share, and all receive every image's outputs once. `small_sizes` are further
-    batch sizes, each compiled when it is first the smallest that holds a whole request.
+    batch sizes, each compiled when it is first the smallest that holds a whole request. Without
+    `prepare`, its `arrays` are laid out as in training.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Pass:
         mesh: Mesh,
         quick: bool = False,
         small_sizes: tuple[int, ...] = (),
+        prepare: bool = True,
     ) -> None:
         _refuse_if_forked()
         names = tuple(wanted)
@@ -74,7 +76,7 @@ class Pass:
             outputs = with_arrays(self.merged, arrays)(inputs)
             return {name: outputs[name] for name in names}
 
-        self.scorer, self.mesh = scorer, mesh
+        self.scorer, self.mesh, self.prepare = scorer, mesh, prepare
         self.batch_size = -(-batch_size // mesh.size) * mesh.size
         self.sizes = [-(-size // mesh.size) * mesh.size for size in small_sizes]
         options = _quick_compilation() if quick else keeping_barriers()
@@ -89,7 +91,7 @@ class Pass:
 
     def refresh(self) -> None:
         """Take up the scorer's present arrays."""
-        self.merged = prepared(self.scorer)
+        self.merged = prepared(self.scorer) if self.prepare else self.scorer
         self.arrays = replicate(get_arrays(self.merged), self.mesh)
 
     def batches(self, inputs: Images, label: str = "") -> Iterator[tuple[slice, Batch]]:

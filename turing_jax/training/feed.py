@@ -21,6 +21,11 @@ def steps_in_an_epoch(images: int, config: Config) -> int:
     return max(1, images // config.train.batch_size)
 
 
+def evenly(steps: int, most: int) -> int:
+    """Steps for each dispatch. A remainder would have the whole step compiled a second time."""
+    return next((size for size in range(most, most // 4, -1) if steps % size == 0), most)
+
+
 class Feed:
     """Batches of images, as a function of the seed and the step alone.
 
@@ -33,8 +38,10 @@ class Feed:
         self.steps_per_epoch = steps_in_an_epoch(len(images), config)
         self.total_steps = self.steps_per_epoch * config.train.epochs
         fitting = _MOST_BYTES_PER_DISPATCH // (images[0].nbytes * self.batch_size)
-        automatic = 1 if on_cpu() else int(np.clip(fitting, 1, _MOST_STEPS_PER_DISPATCH))
-        self.steps_per_dispatch = config.train.steps_per_dispatch or automatic
+        most = 1 if on_cpu() else int(np.clip(fitting, 1, _MOST_STEPS_PER_DISPATCH))
+        self.steps_per_dispatch = config.train.steps_per_dispatch or evenly(
+            self.steps_per_epoch, most
+        )
         # A CPU's device memory is the host's, so a resident copy would only double it.
         fits = not on_cpu() and images.nbytes <= _MOST_RESIDENT_BYTES
         resident = fits if config.train.feed == "auto" else config.train.feed == "device"

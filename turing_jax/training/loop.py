@@ -48,8 +48,8 @@ class Watcher:
     def start(self, rows: np.ndarray) -> None:
         """Training begins, or goes on from a checkpoint."""
 
-    def epoch_ended(self, epoch: int, rows: np.ndarray, arrays: dict[str, np.ndarray]) -> None:
-        """`arrays` are a copy of the network's. No later checkpoint has been saved yet."""
+    def epoch_ended(self, epoch: int, rows: np.ndarray, arrays: dict[str, jax.Array]) -> None:
+        """`arrays` are the network's, until this returns. No later checkpoint has been saved."""
 
 
 def _names(state: TrainState) -> list[str]:
@@ -123,8 +123,7 @@ class _Progress:
     def end_epoch(self, state: TrainState, watcher: Watcher) -> None:
         self.read(leave=0)
         started, epoch = time.monotonic(), self.step // self.feed.steps_per_epoch
-        arrays = jax.tree.map(np.array, to_host(state.params | state.others))
-        watcher.epoch_ended(epoch, self.history.rows[: self.step], arrays)
+        watcher.epoch_ended(epoch, self.history.rows[: self.step], state.params | state.others)
         self.last_read = time.monotonic()
         self.history.logging_seconds += self.last_read - started
 
