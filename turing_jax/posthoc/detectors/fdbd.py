@@ -21,7 +21,8 @@ class FDBD(Detector):
         self.mean = ClassMeans(1)
 
     def add(self, batch: Batch) -> None:
-        self.mean.add(batch["last_layer"]["inputs"], np.zeros_like(batch["labels"]))
+        x = batch["last_layer"]["inputs"]
+        self.mean.add(x, np.zeros(len(x), int))
 
     def fitted(self) -> State:
         return {"mean": self.mean.means()}

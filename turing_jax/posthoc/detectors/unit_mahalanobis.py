@@ -10,8 +10,5 @@ class UnitMahalanobis(Mahalanobis):
     def add(self, batch: Batch) -> None:
         self.moments.add(unit(batch["features"]), batch["labels"])
 
-    def fitted(self) -> State:
-        return self.moments.fit(shrink=False)._asdict()
-
     def score(self, state: State, batch: Batch) -> Scores:
         return least_distance(Gaussians(**state), unit(batch["features"]))
