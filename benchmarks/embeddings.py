@@ -32,15 +32,23 @@ def largest_difference(name: str, side: int) -> float:
 
     model = AutoModel.from_pretrained(row.repository).eval()
     x = torch.tensor((pixels / 255 - row.mean) / row.std).float().permute(0, 3, 1, 2)
-    options = {"interpolate_pos_encoding": True} if name == "vit_b16" else {}
+    model = getattr(model, "vision_model", model)
+    options = {} if name.startswith("dinov2") else {"interpolate_pos_encoding": True}
     states = model(x, output_hidden_states=True, **options).hidden_states
-    stages = [model.layernorm(states[block]) for block in (3, 6, 9, 12)]
-    theirs = torch.cat([part for s in stages for part in (s[:, 0], s[:, 1:].mean(1))], 1)
+
+    def pooled(tokens: torch.Tensor) -> list[torch.Tensor]:
+        if name.startswith("siglip"):
+            tokens = model.post_layernorm(tokens)
+            return [model.head(tokens), tokens.mean(1)]
+        tokens = model.layernorm(tokens)
+        return [tokens[:, 0], tokens[:, 1:].mean(1)]
+
+    theirs = torch.cat([part for block in (3, 6, 9, 12) for part in pooled(states[block])], 1)
     return float(np.abs(ours - theirs.numpy()).max())
 
 
 def main() -> None:
-    for name in ("dinov2_small", "vit_b16"):
+    for name in ("dinov2_small", "dinov2_base", "vit_b16", "siglip2_base"):
         for side in (224, 112):
             print(f"{name} at {side} pixels: {largest_difference(name, side):.1e}", flush=True)
 

@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.photo_changes import COPIES, HARMFUL, HARMLESS, Change, other_camera
 from benchmarks.plain_recipe import PlainRecipe
 from turing_jax import metrics
-from turing_jax.config import load_config, override
+from turing_jax.config import Config, load_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.decoding import decoded
 from turing_jax.data.folders import read_folder
@@ -58,9 +58,9 @@ def _joined(sets: Iterable[Set]) -> Set:
 
 
 class Bench:
-    def __init__(self, folder: Path, square: bool = False) -> None:
+    def __init__(self, folder: Path, config: Config, square: bool = False) -> None:
         self.folder, self.entries = folder, read_folder(folder, Hints()).splits
-        self.config = override(load_config("photos"), {"data.name": folder})
+        self.config = override(config, {"data.name": folder})
         reader = Pictures((224, 224, 3), "bicubic") if square else load_dataset(self.config).reader
         assert isinstance(reader, Pictures)
         self.reader, encoder = reader, self._scorer(reader, 1).encoder
@@ -70,8 +70,8 @@ class Bench:
             self.train, self.test = self.photos("train"), self.photos("test")
 
     def _scorer(self, reader: Pictures, classes: int) -> Scorer:
-        row = backbone_of(self.config)
-        description = Description(self.config, [*range(classes)], reader, row.mean, row.std)
+        row, dtype = backbone_of(self.config), self.config.model.dtype
+        description = Description(self.config, [*range(classes)], reader, row.mean, row.std, dtype)
         return build_scorer(description, detectors=())
 
     def of(self, pictures: Iterable[Any], labels: Any) -> Set:
@@ -108,7 +108,7 @@ def _against_plain(bench: Bench, train: Set, test: Set, strays: dict[str, Set]) 
     inside, outside = _judged(scorer, test), [_judged(scorer, each) for each in strays.values()]
 
     def tokens(images: Set) -> np.ndarray:
-        return images.embeddings[:, -768:-384]  # the last exit's first part
+        return np.hsplit(images.embeddings, 8)[-2]  # the last exit's first part
 
     def aurocs(inner: np.ndarray, outer: Iterable[np.ndarray]) -> list[float]:
         return [metrics.detection(inner, each)["auroc"] for each in outer]
@@ -265,7 +265,7 @@ def camera(bench: Bench) -> Table:
 
 
 def cifar10(bench: Bench) -> Table:
-    bench = Bench(bench.folder, square=True)
+    bench = Bench(bench.folder, bench.config, square=True)
     strays = {name: bench.published(name, "test", 1000) for name in ("cifar100", "svhn")}
     sets = bench.published("cifar10", "train", 1500), bench.published("cifar10", "test", 1000)
     return _table("CIFAR-10, 1,500 images", strays, [_against_plain(bench, *sets, strays)])
@@ -277,9 +277,10 @@ def main() -> None:
     parser = Parser("benchmarks.photos", __doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
+    parser.add_argument("--backbone", default="dinov2_small", help="siglip2_base is photos_large")
     flags = parser.parse_args()
     tune(device_per_core=True)
-    bench = Bench(flags.folder)
+    bench = Bench(flags.folder, override(load_config("photos"), {"model.backbone": flags.backbone}))
     for name in flags.sections:
         print(as_markdown(sections[name](bench)), flush=True)
 

@@ -16,6 +16,7 @@ Config: TypeAlias = ConfigDict
 
 SOLVED = "solved"  # the method whose exits are solved, not trained
 PATCHES = "patches"  # the same on every patch, for inspection
+PRETRAINED = "pretrained"  # a published classifier as it is
 # The shipped config that holds the paper's recipe for each method.
 RECIPES = {"turing": "cifar10", "dnn": "cifar10_dnn", "sngp": "cifar10_sngp", "duq": "cifar10_duq"}
 # These change how the work is done, and not its result.
@@ -195,8 +196,9 @@ class Needs(NamedTuple):
     """What a method asks of its data."""
 
     classes: range
-    holdout: bool  # whether it trains a network, which images must be held out from
+    holdout: bool  # whether it is a network, which only held-out images can calibrate
     patchwise: bool = False  # whether it judges every patch, and so takes larger pictures
+    published: bool = False  # whether it brings its own weights, classes and resizing
 
     @property
     def largest_side(self) -> int:
@@ -204,8 +206,13 @@ class Needs(NamedTuple):
 
 
 def needs_of(config: Config) -> Needs:
-    solved = {SOLVED: Needs(range(1, 10_001), False), PATCHES: Needs(range(1, 2), False, True)}
-    return solved.get(config.method, Needs(range(2, 10_001), True))
+    trained = Needs(range(2, 10_001), holdout=True)
+    others = {
+        SOLVED: Needs(range(1, 10_001), holdout=False),
+        PATCHES: Needs(range(1, 2), holdout=False, patchwise=True),
+        PRETRAINED: trained._replace(published=True),
+    }
+    return others.get(config.method, trained)
 
 
 def base_config() -> Config:
@@ -328,6 +335,8 @@ def validate(config: Config) -> None:
         raise TuringError(
             f"method={config.method} needs model.freeze; start from --config=photos or inspect"
         )
+    if needs_of(config).published and (config.data.classes or not config.model.pretrained):
+        raise TuringError(f"method={config.method} needs model.pretrained, and no data.classes")
     if config.inspect.ignore and not needs_of(config).patchwise:
         raise TuringError("inspect.ignore needs --config=inspect")
     if config.model.freeze and not (config.model.pretrained or config.model.backbone == "custom"):

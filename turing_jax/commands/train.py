@@ -12,10 +12,12 @@ import csv
 import io
 from pathlib import Path
 
-from turing_jax.config import PATCHES, flatten, load_config, override
+from turing_jax.config import flatten, load_config, override
 from turing_jax.data.mvtec import is_mvtec
 from turing_jax.runtime.process import Parser, note, tune
 from turing_jax.runtime.storage import local_path, read_json
+
+_RECIPES = ("photos", "photos_large", "inspect", "pretrained")
 
 
 def settings_in(parser: Parser, rest: list[str]) -> dict[str, str]:
@@ -51,8 +53,12 @@ def parse(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, dic
 def _recipe_for(data: str, workdir: Path) -> str:
     """A run that exists keeps its recipe."""
     if (workdir / "config.json").is_file():
-        return (
-            "inspect" if read_json(workdir / "config.json").get("method") == PATCHES else "photos"
+        stored = read_json(workdir / "config.json")
+        begun = stored.get("method"), stored.get("model", {}).get("backbone")
+        recipes = {name: load_config(name) for name in _RECIPES}
+        same = [name for name, config in recipes.items() if config.method == begun[0]]
+        return next(
+            (n for n in same if recipes[n].model.backbone == begun[1]), [*same, "photos"][0]
         )
     if not is_mvtec(local_path(data)):
         return "photos"

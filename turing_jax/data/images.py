@@ -51,7 +51,7 @@ class Images:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         rows = self.rows[index]
-        if self.resizing is None or self.pixels.shape[1:] == self.image_shape:
+        if self.resizing is None or self.resizing.leaves(self.pixels.shape[1:]):
             return np.asarray(self.pixels[rows])
         fitted = [self.resizing(self.pixels[row]) for row in np.ravel(rows)]
         return np.array(fitted, np.uint8).reshape(*np.shape(rows), *self.image_shape)

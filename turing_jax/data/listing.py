@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from turing_jax.data.pictures import (
 )
 from turing_jax.data.rules import LATEST, RULES, Rules
 from turing_jax.data.samples import Samples
+from turing_jax.data.splits import limit
 
 _SAMPLED = 200
 _LARGEST_AUTOMATIC_SIDE = {"small": 64, "imagenet": 224}
@@ -80,6 +81,16 @@ class Listing:
         if names := [os.path.relpath(path, self.root) for path in self.passed_over]:
             lines.append(f"  passed over, as no pictures: {some(names)}")
         return "\n".join(lines)
+
+    def limited(self, most: int, most_tested: int) -> "Listing":
+        def some_of(role: str, entries: list[Entry]) -> list[Entry]:
+            return [
+                entries[at] for at in limit(len(entries), most_tested if role == "test" else most)
+            ]
+
+        return replace(
+            self, splits={role: some_of(role, each) for role, each in self.splits.items()}
+        )
 
     def read(self, role: str, rule: Preprocessing, cached: bool = False) -> Samples | None:
         if not self.splits.get(role):

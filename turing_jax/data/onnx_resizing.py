@@ -87,10 +87,13 @@ def _opaque(x: _Value, rule: Preprocessing, deep: bool) -> _Value:
 
 
 def _box(height: _Value, width: _Value, rule: Preprocessing) -> list[_Value]:
-    """The height and width of `Preprocessing.box`."""
+    """The height and width of the whole picture, once it is resized."""
+    if rule.framing == "crop":
+        shorter = height.op("Min", width)
+        return [(side * rule.short_side / shorter).op("Floor") for side in (height, width)]
     full_height, full_width = rule.shape[:2]
     by_height, by_width = width * full_height, height * full_width  # the two factors, times H W
-    most = 10 * MOST_STRETCH if rule.rules.proportions else 1e12
+    most = 10 * MOST_STRETCH if rule.pads else 1e12
     sides = []
     for full, own, other, across in (
         (full_height, by_height, by_width, width),
@@ -123,7 +126,8 @@ def _margin(size: _Value, full: int) -> _Value:
 def _resized(x: _Value, size: _Value, full: int, rule: Preprocessing) -> _Value:
     """Bring the last axis to `size`, centred in `full` with margins, and swap the last two."""
     count, source = x.side(3), _centres(x.side(3))
-    wanted = _margin(size, full) * -1 + np.arange(full)[None]
+    first = ((size - full) / 2).op("Round") if rule.framing == "crop" else _margin(size, full) * -1
+    wanted = first + np.arange(full)[None]
     if rule.mirror:
         within = wanted - ((wanted + 0.5) / (size * 2)).op("Floor") * size * 2
         wanted = within.op("Min", size * 2 - 1 - within)

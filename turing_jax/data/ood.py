@@ -6,21 +6,21 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from turing_jax.config import Config, items, needs_of, suggestion
-from turing_jax.data import published, splits
+from turing_jax.data import openood, published, splits
 from turing_jax.data.dataset import Dataset
 from turing_jax.data.images import Images
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.pictures import Preprocessing
-from turing_jax.data.readers import Reader
+from turing_jax.data.readers import Pictures, Reader
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
 from turing_jax.data.shifts import SHIFTS, shifted
-from turing_jax.data.sources import NAMED, is_folder, is_published
+from turing_jax.data.sources import NAMED, is_folder, is_openood, is_published
 from turing_jax.data.true_masks import with_true_masks
 from turing_jax.errors import TuringError
 
@@ -112,7 +112,13 @@ def load_ood(config: Config, dataset: Dataset) -> dict[str, list[OodPart]]:
     """Open every OOD set, so that a missing one is found before training."""
     data = config.data
     sets = {GENERATED: list(_generated(config, dataset))} if data.shifts else {}
-    names = items(data.ood)
+    lists = openood.ood_lists(Path(data.name).expanduser()) if is_openood(data.name) else {}
+    for name, path in lists.items():
+        listing = openood.read_ood_list(path).limited(0, data.test_limit)
+        parts = [OodPart("", cast(Samples, listing.read("test", cast(Pictures, dataset.reader))))]
+        exact = Seen(dataset.seen.hashes)
+        sets[name] = fresh_parts(parts, name, exact, dataset.reader, dataset.ledger, config)
+    names = [name for name in items(data.ood) if name not in lists]
     if len(dataset.class_names) == 1 and len(dataset.unseen) and UNSEEN not in names:
         names.append(UNSEEN)
     for name in names:

@@ -2,7 +2,10 @@
 
 import re
 import warnings
+from collections.abc import Iterable
 from functools import partial
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +20,12 @@ from turing_jax.data.readers import Pictures, Reader
 from turing_jax.data.roles import role_of
 from turing_jax.data.rules import RULES
 from turing_jax.data.samples import Samples, Source
-from turing_jax.data.sources import is_listed, open_listing, open_source
-from turing_jax.data.spellings import GOOD, composed, good_among
+from turing_jax.data.sources import is_listed, is_published, open_listing, open_source
+from turing_jax.data.spellings import GOOD, composed, good_among, of_a_classifier
 from turing_jax.data.vectors import Vectors, holds_features
 from turing_jax.errors import TuringError
-from turing_jax.models.backbones import backbone_of
+from turing_jax.models import classifiers
+from turing_jax.models.backbones import backbone_of, weights_name
 from turing_jax.runtime.process import note
 
 
@@ -59,6 +63,22 @@ class _Classes:
         return np.array([self.index.get(label, -1) for label in labels], np.int64)
 
 
+def _published_classes(labels: Iterable[Any], config: Config) -> tuple[dict[Any, int], list[Any]]:
+    """Each label's column in a published classifier, and the names of all its columns."""
+    names, given = classifiers.class_names(weights_name(config)), set(labels)
+    texts = list(map(str, names))
+    found, places = of_a_classifier(map(str, given), texts), {n: at for at, n in enumerate(texts)}
+    if odd := sorted(str(label) for label in given if str(label) not in found):
+        raise TuringError(
+            f"{weights_name(config)} has no class {odd[0]!r}; label the images with its names, as "
+            f"{texts[0]!r}, or 0 to {len(names) - 1}. --config=photos learns classes of your own"
+        )
+    columns = {label: places[found[str(label)]] for label in given}
+    if texts[0] == "0" and len(given) == len(names):
+        names = sorted(given, key=columns.__getitem__)
+    return columns, names
+
+
 def _check_class_count(count: int, config: Config) -> None:
     allowed = needs_of(config).classes
     if count not in allowed and len(allowed) == 1:
@@ -74,6 +94,9 @@ def _check_class_count(count: int, config: Config) -> None:
 
 
 def _reader(config: Config, survey: Survey, version: int, listed: bool) -> Pictures:
+    if needs_of(config).published and not config.data.image_size:
+        resizing = classifiers.resizing(weights_name(config))
+        return Pictures(**resizing, levels=survey.levels, version=version)
     rules, patch = RULES[version], backbone_of(config).patch
     height, width, _ = shape = survey.model_shape(config, rules, patch, listed)
     for name in ("data.crop", "data.cutout"):
@@ -94,6 +117,9 @@ def _open(config: Config, source: Source | Listing | None, version: int) -> Sour
     if source is None and is_listed(data.name):
         source = open_listing(data.name, Hints.of(config, version))
         note(source.describe())
+    if isinstance(source, Listing) and is_published(data.name):
+        # No copies are sought, so what is past the limits need not be decoded.
+        source = source.limited(data.train_limit, data.test_limit)
     if source is None and holds_features(data.name):
         return Vectors.source(data.name)
     if not isinstance(source, Listing):
@@ -102,6 +128,9 @@ def _open(config: Config, source: Source | Listing | None, version: int) -> Sour
         return source or open_source(data.name, resizing)
     if not (entries := source.splits.get("train")):
         raise TuringError(f"{data.name} has no training images, only a val or test split")
+    if needs_of(config).published:
+        labels = (entry.label for entry in chain(*source.splits.values()))
+        _published_classes((label for label in labels if label is not None), config)
     if not data.add:
         _check_class_count(len({entry.label for entry in entries}), config)
     survey = Survey.of([entry.item for entry in entries], rules=RULES[version])
@@ -113,6 +142,19 @@ def _only_class(train: Samples) -> str:
     """The name of the pictures' folder, unless that is a split's."""
     name = train.root and composed((train.root / train.names[0]).parent.resolve().name)
     return name if name and not role_of(name)[0] else GOOD
+
+
+def _in_published_classes(
+    parts: dict[str, Samples], names: list[ClassName] | None, config: Config
+) -> tuple[dict[str, Samples], list[ClassName]]:
+    given = {
+        role: (np.array(names)[part.labels] if names else part.labels).tolist()
+        for role, part in parts.items()
+        if part.labels is not None
+    }
+    columns, names = _published_classes(chain(*given.values()), config)
+    labelled = {r: parts[r].but(labels=np.array([columns[n] for n in given[r]])) for r in given}
+    return parts | labelled, names
 
 
 def read_parts(
@@ -133,7 +175,10 @@ def read_parts(
         *size, channels = parts["train"].images.image_shape
         reader = _reader(config, Survey(np.array([size]), channels), version, listed=False)
         parts = {role: p.but(images=Images(p.images.pixels, reader)) for role, p in parts.items()}
-    classes, found_parts = _Classes(parts["train"].labels, source.class_names(), config), {}
+    names, found_parts = source.class_names(), {}
+    if needs_of(config).published:
+        parts, names = _in_published_classes(parts, names, config)
+    classes = _Classes(parts["train"].labels, names, config)
     for role, part in parts.items():
         if data.groups:
             if part.names is None:

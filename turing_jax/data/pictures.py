@@ -17,6 +17,7 @@ from turing_jax.errors import TuringError
 # Proportions this near the model's are stretched to them, which spares a thin border.
 MOST_STRETCH = 1.1
 MARGIN_GREY = 128
+_MOST_OBLONG_TO_ENLARGE = 32
 
 Shape = tuple[int, ...]  # height, width, channels
 Item = str | os.PathLike[str] | Image.Image | np.ndarray | formats.FileBytes
@@ -45,17 +46,29 @@ class Preprocessing:
     levels: Levels | None = None  # None where training saw no deep pictures
     version: int = LATEST
     mirror: bool = False  # the margin, since to a model of patches a grey one would be a defect
+    # Ours is "pad". A published classifier has its own: "stretch", or "crop" from the middle once
+    # the shorter side is `short_side`.
+    framing: str = "pad"
+    short_side: int = 0
 
     @property
     def rules(self) -> Rules:
         return RULES[self.version]
+
+    @property
+    def pads(self) -> bool:
+        return self.rules.proportions and self.framing == "pad"
+
+    def leaves(self, shape: Shape) -> bool:
+        """Whether pixels of this shape are the model's as they are."""
+        return shape == self.shape and self.framing != "crop"
 
     def box(self, height: int, width: int) -> tuple[int, int, int, int]:
         """Where a picture of this size lies in the model's: left, top, right, bottom."""
         full_height, full_width = self.shape[:2]
         # In whole numbers, so that the exported graph can find the same.
         least, most = sorted((full_height * width, full_width * height))
-        if not self.rules.proportions or 10 * most <= round(10 * MOST_STRETCH) * least:
+        if not self.pads or 10 * most <= round(10 * MOST_STRETCH) * least:
             return 0, 0, full_width, full_height
         down, across = (max(1, int(least / other + 0.5)) for other in (width, height))
         left, top = (full_width - across) // 2, (full_height - down) // 2
@@ -66,16 +79,30 @@ class Preprocessing:
             check_full_range(values)
         return to_eight_bits(values, self.levels)
 
+    def _cropped(self, picture: Image.Image) -> Image.Image:
+        """Rounded as in timm. A long strip is cut first, or enlarging it could take gigabytes."""
+        most = _MOST_OBLONG_TO_ENLARGE * min(picture.size)
+        picture = _middle(picture, *(min(side, most) for side in picture.size))
+        width, height = (self.short_side * side // min(picture.size) for side in picture.size)
+        picture = picture.resize((width, height), Image.Resampling[self.resize.upper()])
+        return _middle(picture, self.shape[1], self.shape[0])
+
     def decode(self, item: Item) -> tuple[np.ndarray, tuple[int, ...]]:
         """Return the model's pixels, and the picture's own height and width."""
-        if isinstance(item, np.ndarray) and (item.shape, item.dtype) == (self.shape, np.uint8):
+        if isinstance(item, np.ndarray) and item.dtype == np.uint8 and self.leaves(item.shape):
             return item, item.shape[:2]
         height, width, channels = self.shape
-        least = 3 * max(height, width) // 2 if self.rules.sized_decoding else 0
+        least = (
+            3 * max(height, width) // 2
+            if self.rules.sized_decoding and self.framing == "pad"
+            else 0
+        )
         picture = read_picture(item, least, self.rules, self._narrowed)
         size = own_size(picture)
         left, top, right, bottom = self.box(*size)
         picture = colours.as_mode(picture, "L" if channels == 1 else "RGB")
+        if self.framing == "crop":
+            return np.atleast_3d(np.asarray(self._cropped(picture))), size
         picture = picture.resize(
             (right - left, bottom - top), Image.Resampling[self.resize.upper()]
         )
@@ -91,6 +118,11 @@ class Preprocessing:
 
     def __call__(self, item: Item) -> np.ndarray:
         return self.decode(item)[0]
+
+
+def _middle(picture: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((picture.width - width) / 2), round((picture.height - height) / 2)
+    return picture.crop((left, top, left + width, top + height))
 
 
 def name_of(item: Item) -> str:

@@ -126,7 +126,10 @@ class Pictures(Preprocessing, Reader):
             return None
         named = role != "strays" and found.labels is not None and source.class_names()
         labels = np.array(named)[found.labels] if named else found.labels
-        return found.but(images=Images(found.images.pixels, self), labels=labels)
+        resized = found.sizes is not None
+        return found.but(
+            images=Images(found.images.pixels, None if resized else self), labels=labels
+        )
 
     def _listed(self, name: str, role: str, hints: Hints) -> Samples | None:
         if role == "strays" and is_folder(name):
@@ -173,6 +176,8 @@ class Pictures(Preprocessing, Reader):
     def facts(self) -> dict[str, Any]:
         margin = "between its mirror images" if self.mirror else "on grey 128"
         kept = f"keep the proportions, centre it {margin}"
-        rule = kept if self.rules.proportions else "stretch the whole picture"
+        rule = kept if self.pads else "stretch the whole picture"
+        if self.framing == "crop":
+            rule = f"bring the shorter side to {self.short_side}, keep the middle"
         resize = f"{rule}, {self.resize} with antialiasing"
         return {"channels": "RGB", "shape": self.shape, "resize": resize, "levels": self.levels}

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from turing_jax.config import suggestion
-from turing_jax.data import builtin, published, table_rows
+from turing_jax.data import builtin, openood, published, table_rows
 from turing_jax.data.arrays import read_array_file
 from turing_jax.data.exported import read_listing
 from turing_jax.data.files import find_pictures
@@ -27,11 +27,18 @@ def is_listed(name: str) -> bool:
     return is_folder(name) or Path(name).suffix.lower() in table_rows.ENDINGS
 
 
+def is_openood(name: str) -> bool:
+    return bool(name) and is_folder(name) and openood.has_lists(Path(name).expanduser())
+
+
 def is_published(name: str) -> bool:
-    return name in NAMED or name.split(":")[0] in ("tfds", *published.CORRUPTED)
+    """Such a set is taken as it is, with no search for near-copies."""
+    return name in NAMED or name.split(":")[0] in ("tfds", *published.CORRUPTED) or is_openood(name)
 
 
 def open_listing(name: str, hints: Hints) -> Listing:
+    if is_openood(name):
+        return openood.read_lists(Path(name).expanduser())
     return read_listing(Path(name).expanduser(), hints)
 
 

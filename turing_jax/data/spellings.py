@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from turing_jax.errors import TuringError
 
@@ -31,6 +31,26 @@ def among(labels: Iterable[str], classes: Collection[str]) -> dict[str, str]:
     by_fold = {folded(name): name for name in classes if counts[folded(name)] == 1}
     found = {label: label if label in classes else by_fold.get(folded(label)) for label in labels}
     return {label: name for label, name in found.items() if name is not None}
+
+
+def of_a_classifier(labels: Iterable[str], classes: Sequence[str]) -> dict[str, str]:
+    """For each label, the published class that it names: in full, by a synonym, or by number.
+
+    As many labels as classes are taken in sorted order, as torchvision numbers folders, if they
+    are WordNet's ids or the classes have no names.
+    """
+    labels = sorted(set(labels))
+    synonyms = [(folded(word), name) for name in classes for word in name.split(", ")]
+    times = Counter(word for word, _ in synonyms)
+    known = {str(number): name for number, name in enumerate(classes)}
+    known |= {word: name for word, name in synonyms if times[word] == 1}
+    words = {label: folded(label.replace("_", " ")) for label in labels}
+    found = {label: known[word] for label, word in words.items() if word in known}
+    found |= among(labels, set(classes))
+    ids, nameless = all(re.fullmatch(r"n\d{8}", each) for each in labels), classes[0] == "0"
+    if not found and len(labels) == len(classes) and (ids or nameless):
+        return dict(zip(labels, classes, strict=True))
+    return found
 
 
 def good_among(labels: Iterable[str], only_class: str) -> dict[str, str]:

@@ -51,7 +51,7 @@ def tfds_source(name: str, resizing: Preprocessing | None) -> Source:
         key = (roles | {"train": "train"}).get(split)
         if key is None or key not in splits:
             return None
-        (image, label), images, labels = keys(), [], []
+        (image, label), images, labels, sizes = keys(), [], [], []
         varying = None in builder().info.features[image].shape
         if varying and resizing is None:
             raise TuringError(f"the images of tfds:{name} vary in size; set data.image_size")
@@ -63,9 +63,12 @@ def tfds_source(name: str, resizing: Preprocessing | None) -> Source:
             pixels = as_pixels(example[image][None], f"tfds:{name}")[0]
             images.append(resizing(pixels) if varying and resizing else pixels)
             labels.append(example[label])
+            sizes.append(pixels.shape[:2])
         # TFDS marks a withheld label with -1.
         return Samples(
-            Images(np.stack(images)), np.array(labels, np.int64) if min(labels) >= 0 else None
+            Images(np.stack(images)),
+            np.array(labels, np.int64) if min(labels) >= 0 else None,
+            sizes=np.array(sizes) if varying else None,
         )
 
     def class_names() -> list[ClassName]:

@@ -5,12 +5,13 @@ from collections import Counter
 
 import numpy as np
 
+from turing_jax.config import needs_of
 from turing_jax.data import identity
 from turing_jax.data.files import some
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.listing import Hints
 from turing_jax.data.samples import Samples
-from turing_jax.data.spellings import among, composed, good_among
+from turing_jax.data.spellings import among, composed, good_among, of_a_classifier
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.posthoc.neighbours import unit
@@ -55,6 +56,8 @@ def identified(model: Contents, samples: Samples, role: str) -> Samples:
         names = [composed(str(n)) for n in samples.labels.tolist()]
         places = {name: at for at, name in enumerate(classes)}
         matched = among(set(names), set(classes))
+        if needs_of(model.description.config).published:
+            matched = of_a_classifier(names, classes)
         if role == "test" and not classes[1:]:
             matched = good_among(names, classes[0])
         index = {name: places[known] for name, known in matched.items()}

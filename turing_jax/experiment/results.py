@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from turing_jax.data import openood
 from turing_jax.data.arrays import read_numpy
 from turing_jax.data.dataset import Dataset
 from turing_jax.data.samples import Samples
+from turing_jax.data.sources import is_openood
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.job import Job
 from turing_jax.posthoc.held import Held
@@ -18,7 +20,7 @@ from turing_jax.report.page import render_page
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.devices import is_writer
 from turing_jax.runtime.spill import in_pieces
-from turing_jax.runtime.storage import replacing, write_json, write_text
+from turing_jax.runtime.storage import local_path, replacing, write_json, write_text
 from turing_jax.scoring import evaluation
 from turing_jax.scoring.encoder import Encode
 from turing_jax.scoring.inference import Batch
@@ -79,6 +81,9 @@ def evaluate(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples
     else:
         inside = judge(tested, "test")
     figures, scores = evaluation.evaluate(judge, inside, tested, job.dataset.class_names, job.ood)
+    if is_openood(job.config.data.name):
+        groups = openood.groups_of(local_path(job.config.data.name))
+        figures["openood"] = evaluation.group_means(figures["ood"], groups)
     figures["train"] = {"images": len(outcome.fitted_on), "steps": len(history["rows"])}
     if "rate" in history:
         figures["train"]["images_per_second"] = float(history["rate"])

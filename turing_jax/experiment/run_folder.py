@@ -32,8 +32,9 @@ _LOGS = (".log", ".out", ".err", "lost+found")  # which a folder for a run may a
 
 
 def trains(config: Config) -> bool:
-    """Solved exits and ensembles of finished runs do not, so they are simply fitted anew."""
-    return needs_of(config).holdout and not config.ensemble.members
+    """Solved exits, published classifiers and ensembles of finished runs are simply fitted anew."""
+    needs = needs_of(config)
+    return needs.holdout and not (needs.published or config.ensemble.members)
 
 
 def read_run(folder: Path) -> tuple[Config, dict[str, Any]]:

@@ -53,6 +53,7 @@ def _checked(config: Config) -> Config:
     detectors.named(config.posthoc.detectors)
     if needs_of(config).holdout:
         method_class(config.method)
+    if trains(config):
         mesh_for(config.train.batch_size)
     return config
 

@@ -1,6 +1,6 @@
 """One small file for each method, and the table that names them."""
 
-from turing_jax.config import suggestion
+from turing_jax.config import PRETRAINED, suggestion
 from turing_jax.errors import TuringError
 from turing_jax.methods.base import Method
 from turing_jax.methods.dnn import DNN
@@ -19,6 +19,8 @@ METHODS: dict[str, type[Method]] = {
 
 
 def method_class(name: str) -> type[Method]:
+    if name == PRETRAINED:
+        return DNN
     if name not in METHODS:
         hint = suggestion(name, list(METHODS))
         raise TuringError(f"method must be one of {', '.join(METHODS)}, not {name!r}{hint}")

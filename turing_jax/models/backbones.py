@@ -1,7 +1,7 @@
 """The table of backbones. Nothing outside it knows one kind of network from another."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,7 @@ class Backbone:
 
     build: Callable[[Config, Shape, np.random.Generator, Bounds], nnx.Module] | None
     pool: Callable[[Maps], Float[Array, "batch parts channels"]] = pool_map
+    pool_of_its_head: Callable[[Maps], Array] | None = None  # if a published classifier's differs
     spatial: bool = True  # whether an exit may pool a stage in windows
     patch: int = 1  # the images' sides must be multiples of it
     boundable: bool = True  # whether it takes spectral bounds
@@ -72,6 +73,7 @@ def _transformer(layout: vit.Layout, repository: str, **normalisation: Any) -> B
     return Backbone(
         build,
         vit.pool_tokens,
+        vit.class_token,
         spatial=False,
         patch=layout.patch,
         boundable=False,
@@ -103,6 +105,12 @@ BACKBONES: dict[str, Backbone] = {
         std=(0.5,) * 3,
         publishers_agree=False,  # DINO's and MAE's take ImageNet's
     ),
+    "siglip2_base": _transformer(
+        vit.Layout(768, 12, 16, 1e-6, tanh_gelu=True, class_token=False),
+        "google/siglip2-base-patch16-224",
+        mean=(0.5,) * 3,
+        std=(0.5,) * 3,
+    ),
     "mlp": Backbone(_mlp, stepwise=True),
     "custom": Backbone(None, boundable=False),
 }
@@ -128,6 +136,8 @@ def backbone_of(config: Config) -> Backbone:
     if (model.freeze or not row.boundable) and model.spectral_norm in ("first", "all"):
         kind = "frozen" if model.freeze else model.backbone
         raise TuringError(f"model.spectral_norm must be none with a {kind} backbone")
+    if needs_of(config).published and row.pool_of_its_head:
+        return replace(row, pool=row.pool_of_its_head)
     return row
 
 

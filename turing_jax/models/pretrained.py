@@ -10,7 +10,7 @@ from flax import nnx
 from turing_jax.errors import TuringError
 from turing_jax.models.layers import ConvNorm, Linear
 from turing_jax.models.resnet import ResNet
-from turing_jax.models.vit import LayerNorm, ViT
+from turing_jax.models.vit import AttentionPool, LayerNorm, ViT
 from turing_jax.models.weight_files import Weights
 
 
@@ -18,7 +18,7 @@ def _misfit(key: str) -> TuringError:
     return TuringError(f"model.pretrained does not fit model.backbone, at {key}")
 
 
-def _put(target: nnx.Variable, value: np.ndarray, key: str) -> None:
+def put(target: nnx.Variable, value: np.ndarray, key: str) -> None:
     if value.shape != target.shape:
         raise _misfit(key)
     target.set_value(np.ascontiguousarray(value, np.float32))
@@ -39,7 +39,7 @@ def load_pretrained(network: ResNet, weights: Weights) -> None:
 
     def copy(key: str, target: nnx.Variable) -> None:
         value = weights.get(key, np.empty(0))
-        _put(target, value.transpose(2, 3, 1, 0) if value.ndim == 4 else value, key)
+        put(target, value.transpose(2, 3, 1, 0) if value.ndim == 4 else value, key)
         unused.remove(key)
 
     for layer, convolution, norm in _named_layers(network):
@@ -64,46 +64,93 @@ def _bicubic(old: int, new: int) -> np.ndarray:
     return matrix
 
 
-def load_vit(network: ViT, weights: Weights) -> None:
-    """The positions are interpolated to the network's grid."""
-    left = {re.sub(r"^(vit|dinov2)\.", "", key): value for key, value in weights.items()}
+# From SigLIP's names, and from the first ViT's, to DINOv2's.
+_RENAMED = {
+    r"^(vit|dinov2|vision_model)\.": "",
+    r"patch_embedding\.": "patch_embeddings.projection.",
+    r"position_embedding\.weight": "position_embeddings",
+    r"post_layernorm": "layernorm",
+    r"\.layers\.": ".layer.",
+    r"layer_norm1|layernorm_before": "norm1",
+    r"layer_norm2|layernorm_after": "norm2",
+    r"self_attn\.q_proj": "attention.attention.query",
+    r"self_attn\.k_proj": "attention.attention.key",
+    r"self_attn\.v_proj": "attention.attention.value",
+    r"self_attn\.out_proj": "attention.output.dense",
+    r"intermediate\.dense": "mlp.fc1",
+    r"(?<=\d\.)output\.dense": "mlp.fc2",
+}
 
-    def take(key: str) -> np.ndarray:
-        if key not in left:
+
+class _Unused:
+    """A ViT's published arrays, each of which is taken once."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.left = dict(weights)
+        for old, new in _RENAMED.items():
+            self.left = {re.sub(old, new, key): value for key, value in self.left.items()}
+
+    def take(self, key: str) -> np.ndarray:
+        if key not in self.left:
             raise _misfit(key)
-        return left.pop(key)
+        return self.left.pop(key)
 
-    def copy(layer: Linear | LayerNorm, *names: str, scale: str = "") -> None:
+    def copy(self, layer: Linear | LayerNorm, *names: str, scale: str = "") -> None:
         weight, bias = (
-            np.concatenate([take(f"{name}.{part}") for name in names])
+            np.concatenate([self.take(f"{name}.{part}") for name in names])
             for part in ("weight", "bias")
         )
         if weight.ndim == 4:
             weight = weight.transpose(0, 2, 3, 1).reshape(len(weight), -1)
-        factor = left.pop(scale, 1)
-        _put(layer.kernel if isinstance(layer, Linear) else layer.gain, weight.T * factor, names[0])
-        _put(layer.bias, bias * factor, names[0])
+        factor = self.left.pop(scale, 1)
+        put(layer.kernel if isinstance(layer, Linear) else layer.gain, weight.T * factor, names[0])
+        put(layer.bias, bias * factor, names[0])
 
-    copy(network.stem, "embeddings.patch_embeddings.projection")
-    copy(network.norm, "layernorm")
+
+def _load_pool(pool: AttentionPool, unused: _Unused) -> None:
+    """There is one query, so it is multiplied into the keys' kernel. Their bias cancels."""
+    kernels, biases = (
+        np.split(unused.take(f"head.attention.in_proj_{part}"), 3) for part in ("weight", "bias")
+    )
+    query = kernels[0] @ unused.take("head.probe").ravel() + biases[0]
+    heads, width = pool.queries.shape
+    folded = (query[:, None] * kernels[1]).reshape(heads, -1, len(query)).sum(1)
+    put(pool.queries, folded / math.sqrt(width / heads), "head.probe")
+    put(pool.values.kernel, kernels[2].T, "head.attention")
+    put(pool.values.bias, biases[2], "head.attention")
+    unused.copy(pool.mix, "head.attention.out_proj")
+    unused.copy(pool.norm, "head.layernorm")
+    unused.copy(pool.widen, "head.mlp.fc1")
+    unused.copy(pool.narrow, "head.mlp.fc2")
+
+
+def load_vit(network: ViT, weights: Weights) -> None:
+    """The positions are interpolated to the network's grid."""
+    unused = _Unused(weights)
+    unused.copy(network.stem, "embeddings.patch_embeddings.projection")
+    unused.copy(network.norm, "layernorm")
     for index, block in enumerate(network.blocks):
         at = f"encoder.layer.{index}."
-        dino = f"{at}norm1.weight" in left
-        copy(block.before, at + ("norm1" if dino else "layernorm_before"))
-        copy(block.attend, *(f"{at}attention.attention.{n}" for n in ("query", "key", "value")))
-        copy(block.mix, f"{at}attention.output.dense", scale=f"{at}layer_scale1.lambda1")
-        copy(block.after, at + ("norm2" if dino else "layernorm_after"))
-        copy(block.widen, at + ("mlp.fc1" if dino else "intermediate.dense"))
-        narrow = at + ("mlp.fc2" if dino else "output.dense")
-        copy(block.narrow, narrow, scale=f"{at}layer_scale2.lambda1")
+        unused.copy(block.before, f"{at}norm1")
+        unused.copy(
+            block.attend, *(f"{at}attention.attention.{n}" for n in ("query", "key", "value"))
+        )
+        unused.copy(block.mix, f"{at}attention.output.dense", scale=f"{at}layer_scale1.lambda1")
+        unused.copy(block.after, f"{at}norm2")
+        unused.copy(block.widen, f"{at}mlp.fc1")
+        unused.copy(block.narrow, f"{at}mlp.fc2", scale=f"{at}layer_scale2.lambda1")
 
-    stored = take("embeddings.position_embeddings")[0]
-    side = math.isqrt(len(stored) - 1)
+    stored = unused.take("embeddings.position_embeddings")
+    if network.pool:
+        _load_pool(network.pool, unused)
+        first = stored[:0]
+    else:
+        first, stored = unused.take("embeddings.cls_token")[0] + stored[0, :1], stored[0, 1:]
+    side = math.isqrt(len(stored))
     down, across = (_bicubic(side, new) for new in network.grid)
-    grid = across @ np.tensordot(down, stored[1:].reshape(side, side, -1), 1)
-    first = take("embeddings.cls_token")[0] + stored[:1]
+    grid = across @ np.tensordot(down, stored.reshape(side, side, -1), 1)
     positions = np.concatenate([first, grid.reshape(-1, grid.shape[-1])])[None]
-    _put(network.positions, positions, "embeddings.position_embeddings")
+    put(network.positions, positions, "embeddings.position_embeddings")
     ignored = ("classifier.", "pooler.", "embeddings.mask_token")
-    if unused := [key for key in left if not key.startswith(ignored)]:
-        raise _misfit(min(unused))
+    if odd := [key for key in unused.left if not key.startswith(ignored)]:
+        raise _misfit(min(odd))

@@ -1,4 +1,4 @@
-"""The Vision Transformer (Dosovitskiy et al. 2021), as DINOv2 (Oquab et al. 2024) also uses it."""
+"""The Vision Transformer (Dosovitskiy et al. 2021), also as DINOv2 and SigLIP 2 use it."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from turing_jax.models.convolution import Maps
-from turing_jax.models.layers import Linear, along_channels
+from turing_jax.models.layers import Linear, along_channels, uniform_weights
 from turing_jax.models.state import Fixed, Preparable
 from turing_jax.runtime.devices import on_cpu
 from turing_jax.runtime.precision import for_large_products, in_bfloat16
@@ -28,6 +28,8 @@ class Layout(NamedTuple):
     depth: int
     patch: int
     epsilon: float
+    tanh_gelu: bool = False
+    class_token: bool = True  # or else attention pools the patches into one
 
 
 class LayerNorm(nnx.Module):
@@ -70,12 +72,18 @@ def _attend(query: Array, key: Array, value: Array, narrow: bool) -> Array:
     return _product("...qk,...kd->...qd", odds, value, narrow) / total
 
 
+def _gelu(x: Array, layout: Layout) -> Array:
+    if layout.tanh_gelu:
+        return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + lax.erf(x / math.sqrt(2)))
+
+
 # Jitted, so that all blocks share one trace.
 @partial(jax.jit, static_argnums=2)
-def _block(layers: Mapping[str, Any], tokens: Tokens, epsilon: float) -> Tokens:
+def _block(layers: Mapping[str, Any], tokens: Tokens, layout: Layout) -> Tokens:
     batch, count, width = tokens.shape
     x, heads = tokens.reshape(-1, width), max(1, width // HEAD_WIDTH)
-    normalised = _normalised(x, layers["before"], epsilon)
+    normalised = _normalised(x, layers["before"], layout.epsilon)
     parts = [_linear(normalised, *piece) for piece in layers["attend"]]
     whole = len(parts) == 1
     if whole:
@@ -85,10 +93,9 @@ def _block(layers: Mapping[str, Any], tokens: Tokens, epsilon: float) -> Tokens:
     # One head's weights stay in a core's cache.
     mixed = attend(*by_head) if whole else lax.map(lambda head: attend(*head), by_head)
     x = x + _linear(mixed.transpose(1, 2, 0, 3).reshape(x.shape), *layers["mix"])
-    normalised = _normalised(x, layers["after"], epsilon)
+    normalised = _normalised(x, layers["after"], layout.epsilon)
     for widen, narrow in zip(layers["widen"], layers["narrow"], strict=True):
-        hidden = _linear(normalised, *widen)
-        x = x + _linear(0.5 * hidden * (1 + lax.erf(hidden / math.sqrt(2))), *narrow)
+        x = x + _linear(_gelu(_linear(normalised, *widen), layout), *narrow)
     return x.reshape(tokens.shape)
 
 
@@ -139,6 +146,29 @@ class Block(Preparable):
         return for_large_products(in_bfloat16(self.products))
 
 
+class AttentionPool(nnx.Module):
+    """One learnt query for each head attends to the patches, and an MLP follows."""
+
+    def __init__(self, width: int, rng: np.random.Generator) -> None:
+        self.queries: Any = nnx.Param(uniform_weights((width, max(1, width // HEAD_WIDTH)), rng).T)
+        self.values, self.mix = Linear(width, width, rng), Linear(width, width, rng)
+        self.widen, self.narrow = Linear(width, 4 * width, rng), Linear(4 * width, width, rng)
+        self.norm = LayerNorm(width)
+
+    def __call__(self, patches: Tokens, layout: Layout) -> Float[Array, "batch width"]:
+        (batch, _, width), heads = patches.shape, self.queries.shape[0]
+        logits = _product("btd,hd->bth", patches, self.queries.get_value(), narrow=False)
+        odds = jnp.exp(logits - lax.stop_gradient(logits.max(1, keepdims=True)))
+        # Averaged first, so that the values' kernel multiplies one row for each head.
+        means = jnp.einsum("bth,btd->bhd", odds / odds.sum(1, keepdims=True), patches)
+        kernel, bias = _arrays(self.values)
+        x = _product("bhd,dhv->bhv", means, kernel.reshape(width, heads, -1), narrow=False)
+        x = x.reshape(batch, width)
+        x = _linear(x + along_channels(bias, x), *_arrays(self.mix))
+        hidden = _linear(_normalised(x, _arrays(self.norm), layout.epsilon), *_arrays(self.widen))
+        return x + _linear(_gelu(hidden, layout), *_arrays(self.narrow))
+
+
 class ViT(nnx.Module):
     """Maps normalised images to `{"stem": ..., "block1": ..., ...}`, each after the final norm."""
 
@@ -150,30 +180,41 @@ class ViT(nnx.Module):
         remat: bool = False,
     ) -> None:
         height, width, channels = input_shape
-        self.patch, self.epsilon, self.remat = layout.patch, layout.epsilon, remat
+        self.layout, self.patch, self.remat = layout, layout.patch, remat
         self.grid = (height // self.patch, width // self.patch)
         self.stem = Linear(self.patch**2 * channels, layout.width, rng)
-        # The first row is the class token with its position.
-        shape = (1, 1 + math.prod(self.grid), layout.width)
+        # A class token is the first row, with its position.
+        shape = (1, layout.class_token + math.prod(self.grid), layout.width)
         self.positions = nnx.Param(0.02 * rng.standard_normal(shape, np.float32))
         self.blocks = nnx.List([Block(layout.width, rng) for _ in range(layout.depth)])
         self.norm = LayerNorm(layout.width)
+        self.pool = nnx.data(None if layout.class_token else AttentionPool(layout.width, rng))
+
+    def _stage(self, tokens: Tokens) -> Tokens:
+        tokens = _normalised(tokens, _arrays(self.norm), self.layout.epsilon)
+        if not self.pool:
+            return tokens
+        return jnp.concatenate([self.pool(tokens, self.layout)[:, None], tokens], axis=1)
 
     def __call__(self, x: Maps) -> dict[str, Tokens]:
         batch, (rows, columns) = x.shape[0], self.grid
         patches = x.reshape(batch, rows, self.patch, columns, self.patch * x.shape[-1])
         patches = patches.transpose(0, 1, 3, 2, 4).reshape(batch, rows * columns, -1)
-        tokens = jnp.pad(_linear(patches, *_arrays(self.stem)), [(0, 0), (1, 0), (0, 0)])
+        room = [(0, 0), (int(self.layout.class_token), 0), (0, 0)]
+        tokens = jnp.pad(_linear(patches, *_arrays(self.stem)), room)
         tokens = tokens + jnp.asarray(self.positions.get_value(), x.dtype)
         run = jax.checkpoint(_block, static_argnums=(2,)) if self.remat else _block
         stages = {"stem": tokens}
         for number, block in enumerate(self.blocks, 1):
-            tokens = stages[f"block{number}"] = run(block.arrays(), tokens, self.epsilon)
-        final = _arrays(self.norm)
-        return {name: _normalised(each, final, self.epsilon) for name, each in stages.items()}
+            tokens = stages[f"block{number}"] = run(block.arrays(), tokens, self.layout)
+        return {name: self._stage(each) for name, each in stages.items()}
 
 
 def pool_tokens(stage: Maps) -> Float[Array, "batch 2 width"]:
     """The class token, and the mean of the patches. `stage` is tokens as a map of one row."""
     tokens = stage[:, 0].astype(jnp.float32)
     return jnp.stack([tokens[:, 0], tokens[:, 1:].mean(1)], axis=1)
+
+
+def class_token(stage: Maps) -> Float[Array, "batch 1 width"]:
+    return stage[:, 0, :1].astype(jnp.float32)

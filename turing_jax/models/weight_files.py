@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors import SafetensorError, safe_open
 
 from turing_jax.errors import TuringError
 from turing_jax.runtime.storage import read_json
@@ -14,6 +13,7 @@ Weights = dict[str, np.ndarray]
 Moments = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean and deviation, in 0..1
 
 _FILE = "model.safetensors"
+_OF_TEXT = ("text_model.", "logit_")  # three quarters of SigLIP's file
 # Each repository's commit, and the SHA-256 of its weights there.
 PINS = {
     "facebook/dinov2-small": (
@@ -27,6 +27,10 @@ PINS = {
     "facebook/dinov2-large": (
         "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
         "399fba97a95f22c36834418bc69373364a99af3a1153da1c0fb31db567c92e23",
+    ),
+    "google/siglip2-base-patch16-224": (
+        "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+        "612923381c76ec5a9bed335d1c48827e3f2e506ac31b044b63b2031fadee6a0b",
     ),
     "google/vit-base-patch16-224": (
         "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
@@ -92,25 +96,28 @@ def revision_of(name: str) -> str:
 def read_weights(name: str) -> Weights:
     path = find_weights(name)
     try:
-        return load_file(path)
+        with safe_open(path, "numpy") as file:
+            wanted = [key for key in file.keys() if not key.startswith(_OF_TEXT)]  # noqa: SIM118
+            return {key: file.get_tensor(key) for key in wanted}
     except (SafetensorError, OSError, TypeError) as error:
         raise TuringError(f"model.pretrained: cannot read {path}: {error}") from error
 
 
-def _beside(name: str, file: str) -> dict[str, Any]:
+def beside(name: str, file: str) -> dict[str, Any]:
     if _is_local(name):
         path: Path | None = find_weights(name).parent / file
     else:
-        path = _fetched(name.partition("@")[0], revision_of(name), file)
+        repository, _, revision = name.partition("@")
+        path = _fetched(repository, revision or revision_of(name), file)
     return read_json(path) if path and path.is_file() else {}
 
 
 def stated_moments(name: str) -> Moments | None:
     """From timm's config.json or transformers' preprocessor_config.json, beside the weights."""
-    if config := _beside(name, "config.json").get("pretrained_cfg"):
+    if config := beside(name, "config.json").get("pretrained_cfg"):
         stated = config.get("mean"), config.get("std")
     else:
-        config = _beside(name, "preprocessor_config.json")
+        config = beside(name, "preprocessor_config.json")
         normalises = config.get("do_normalize", True)
         stated = (config.get("image_mean"), config.get("image_std")) if normalises else (0, 1)
     if None in stated:

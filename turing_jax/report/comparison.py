@@ -14,7 +14,7 @@ from turing_jax.data.ood import GENERATED
 from turing_jax.errors import TuringError
 from turing_jax.report.figures import FIGURES, OF_THE_MODEL
 from turing_jax.report.published import published
-from turing_jax.report.summary import in_order
+from turing_jax.report.summary import in_order, openood_means
 from turing_jax.report.tables import Best, Table
 
 _METHODS = ("turing", "dnn", "ensemble", "sngp", "duq")
@@ -59,6 +59,7 @@ def _values(run: Run, score: str, wanted: Sequence[str]) -> dict[tuple[str, str]
     values = {("classification", name): own[name] for name in OF_THE_MODEL if own[name] is not None}
     sets = {
         **figures["ood"],
+        **openood_means(figures),
         **{f"errors with {name}": s for name, s in figures["joined_misclassification"].items()},
         "own errors": figures["misclassification"],
     }

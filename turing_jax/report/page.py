@@ -15,7 +15,7 @@ from turing_jax.report import changes, inspection, plots
 from turing_jax.report.answers import answers, caveats, promise_table, with_interval
 from turing_jax.report.galleries import Doubtful, data_url, doubtful_cards, galleries
 from turing_jax.report.learning import learning_curves
-from turing_jax.report.summary import auroc_table
+from turing_jax.report.summary import auroc_table, openood_table
 from turing_jax.runtime.process import printable
 
 _MOST_CLASSES_IN_A_MATRIX, _MOST_CLASS_ROWS = 30, 100
@@ -70,7 +70,7 @@ def render_page(
         with_interval=with_interval,
         weakest=sorted(present, key=lambda item: item[1]["recall"])[:_MOST_CLASS_ROWS],
         matrix=figures["confusion"] if 1 < classes <= _MOST_CLASSES_IN_A_MATRIX else None,
-        aurocs=auroc_table(figures),
+        score_tables=[auroc_table(figures), openood_table(figures)],
         sections={title: list(map(_plot, each)) for title, each in sections.items() if each},
         galleries={} if inspected else galleries(figures, scores, tested, nearest),
         inspection=inspected

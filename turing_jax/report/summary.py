@@ -34,6 +34,31 @@ def auroc_table(figures: dict[str, Any]) -> Table:
     return [["AUROC", *(title for title, _ in columns)], *body]
 
 
+def openood_means(figures: dict[str, Any]) -> dict[str, Any]:
+    """By a title, which says so if a mean lacks some of the benchmark's sets."""
+    found = {}
+    for group, each in figures.get("openood", {}).items():
+        count, lacking = len(each["sets"]), len(each["missing"])
+        found[f"{group}-OOD" + f" ({count} of {count + lacking} sets)" * bool(lacking)] = each[
+            "scores"
+        ]
+    return found
+
+
+def openood_table(figures: dict[str, Any]) -> Table:
+    """In per cent, and with OOD as the positive class, as its leaderboard has them."""
+    keys = {"AUROC": "auroc", "FPR95": "id_flagged_at_95_ood_caught"}
+    means = openood_means(figures)
+    body = [
+        [
+            name,
+            *(f"{100 * each[name][key]:.2f}" for each in means.values() for key in keys.values()),
+        ]
+        for name in in_order({name for each in means.values() for name in each})
+    ]
+    return [["OpenOOD", *(f"{title} {figure}" for title in means for figure in keys)], *body]
+
+
 def summary(figures: dict[str, Any]) -> str:
     verdict, table = figures["verdict"], auroc_table(figures)
     headline = "  ".join(f"{key} {figures[key]:.4f}" for key in ("accuracy", "nll", "brier", "ece"))
@@ -48,7 +73,7 @@ def summary(figures: dict[str, Any]) -> str:
     blocks = [
         *map(printable, caveats(figures)),
         "" if answered and not figures["class_names"][1:] else headline,
-        as_text(table) if table[1:] else "",
+        *(as_text(each) for each in (table, openood_table(figures)) if each[1:]),
         "\n".join(plain),
         f"Flagged at a false-alarm rate of {100 * verdict['false_alarm_rate']:.3g}%: {flagged}",
     ]

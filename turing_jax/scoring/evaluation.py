@@ -1,6 +1,6 @@
 """From a fitted scorer and the test and OOD images to scores and metrics."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,19 @@ def _mean(figures: list[Any]) -> Any:
     if isinstance(figures[0], dict):
         return {key: _mean([each[key] for each in figures]) for key in figures[0]}
     return float(np.mean(figures))
+
+
+def group_means(ood: dict[str, Any], groups: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """As in OpenOOD, each set counts once, whatever its size."""
+    return {
+        group: {
+            "sets": there,
+            "missing": [name for name in names if name not in ood],
+            "scores": _mean([ood[name] for name in there]),
+        }
+        for group, names in groups.items()
+        if (there := [name for name in names if name in ood])
+    }
 
 
 def _verdicts(outputs: Batch, verdict: Verdict) -> dict[str, Any]:

@@ -18,9 +18,8 @@ class GEN(Detector):
     needs = ("logits",)
 
     def score(self, state: State, batch: Batch) -> Scores:
-        log_p = jax.lax.top_k(
-            jax.nn.log_softmax(batch["logits"]), min(_LARGEST, self.setup.classes)
-        )[0]
+        count = min(_LARGEST, batch["logits"].shape[-1])
+        log_p = jax.lax.top_k(jax.nn.log_softmax(batch["logits"]), count)[0]
         # For the largest p, 1 - p would round to 0, where this power is at its steepest.
         log_rest = jnp.concatenate(
             [jnp.log(msp(batch["logits"]) + 1e-37)[:, None], jnp.log1p(-jnp.exp(log_p[:, 1:]))], 1
