@@ -1,31 +1,24 @@
-"""Whether each detector ranks images as pytorch-ood's does, on the same features and logits.
+"""Whether `fit_detector` ranks images as pytorch-ood does, on a PyTorch classifier's arrays.
 
-  python -m benchmarks.detectors runs/dnn
+  python -m benchmarks.detectors
 
-The run is a finished `dnn` with an OOD set. It needs the extra `peers`.
+The classifier is timm's ResNet-18, under a new last layer for CIFAR-10. It needs the extra `peers`.
 """
 
-from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
+import timm
 import torch
 from pytorch_ood import detector as theirs
 from scipy.stats import spearmanr
+from sklearn.linear_model import LogisticRegression
 
-from turing_jax.data.dataset import load_dataset
-from turing_jax.data.ood import load_ood
-from turing_jax.deploy.saved_model import load_contents
-from turing_jax.experiment.run_folder import read_run
-from turing_jax.posthoc.detectors import DETECTORS
-from turing_jax.posthoc.detectors.base import Setup
+from turing_jax import fit_detector
+from turing_jax.data.sources import open_source
 from turing_jax.posthoc.detectors.vim import principal_dims
 from turing_jax.report.tables import as_markdown
-from turing_jax.runtime.devices import local_mesh
-from turing_jax.runtime.process import Parser, run_command, tune
-from turing_jax.scoring.inference import Pass
-from turing_jax.scoring.network import Network
+from turing_jax.runtime.process import run_command
 
 _TRAINING_IMAGES, _SCORED_IMAGES = 5000, 1000
 
@@ -39,7 +32,9 @@ def _peer_scores(train: Any, labels: Any, x: Any, weights: Any, bias: Any) -> di
     of_maps = torch.nn.Sequential(torch.nn.Flatten(), head)
     train_maps, maps = train[..., None, None], x[..., None, None]
     on_features = {
+        "mahalanobis": theirs.Mahalanobis(same),
         "relative_mahalanobis": theirs.RMD(same),
+        "knn": theirs.KNN(same, k=10),
         "vim": theirs.ViM(same, principal_dims(x.shape[1]), weights.T, bias),
         "she": theirs.SHE(same, head),
         "nnguide": theirs.NNGuide(same, head, k=10),
@@ -52,6 +47,9 @@ def _peer_scores(train: Any, labels: Any, x: Any, weights: Any, bias: Any) -> di
         "gen": theirs.GEN(same, M=100).predict_logits(head(x)),
         "kl_matching": theirs.KLMatching(same).fit_logits(head(train)).predict_logits(head(x)),
         "unit_mahalanobis": on_sphere.predict_features(unit(x)),
+        "energy": theirs.EnergyBased(same).predict_logits(head(x)),
+        "msp": theirs.MaxSoftmax(same).predict_logits(head(x)),
+        "entropy": theirs.Entropy(same).predict_logits(head(x)),
         "react": react.predict_feature_maps(maps),
         "ash": theirs.ASH(same, of_maps, percentile=0.9).predict_feature_maps(maps),
         "scale": theirs.SCALE(same, of_maps, percentile=0.85).predict_feature_maps(maps),
@@ -59,32 +57,29 @@ def _peer_scores(train: Any, labels: Any, x: Any, weights: Any, bias: Any) -> di
     }
 
 
+@torch.no_grad()
 def main() -> None:
-    parser = Parser("benchmarks.detectors", __doc__)
-    parser.add_argument("run", type=Path)
-    folder = parser.parse_args().run
-    tune(device_per_core=True)
-    config, network = read_run(folder)[0], load_contents(folder).scorer.head
-    assert isinstance(network, Network)
-    dataset, run = load_dataset(config), Pass(network, ["features"], 64, local_mesh())
-    sets = [dataset.test.images, *(p[0].load().images for p in load_ood(config, dataset).values())]
-    x = np.concatenate([run(each.select(slice(_SCORED_IMAGES)))["features"] for each in sets])
-    train = run(dataset.train.images.select(slice(_TRAINING_IMAGES)))["features"]
-    labels, layer = dataset.train.labels[:_TRAINING_IMAGES], network.last_layer()
+    network = timm.create_model(
+        "hf_hub:timm/resnet18.a1_in1k", pretrained=True, num_classes=0
+    ).eval()
 
-    def head(features: Any) -> Any:
-        return features @ layer["weights"] + layer["bias"]
+    def read(name: str, role: str, count: int) -> tuple[Any, Any]:
+        found: Any = open_source(name).read(role)
+        pixels = torch.tensor(found.images[:count]).permute(0, 3, 1, 2) / 64 - 2
+        parts = (torch.nn.functional.interpolate(each, 48) for each in pixels.split(100))
+        return torch.cat(list(map(network, parts))), torch.tensor(found.labels[:count]).long()
 
-    def batch(features: np.ndarray) -> dict[str, Any]:
-        last = layer | {"inputs": features}
-        return {"features": features, "logits": head(features), "last_layer": last, "head": head}
-
-    tensors = map(torch.tensor, (train, labels, x, layer["weights"], layer["bias"]))
+    train, labels = read("cifar10", "train", _TRAINING_IMAGES)
+    x = torch.cat(
+        [read(name, "test", _SCORED_IMAGES)[0] for name in ("cifar10", "cifar100", "svhn")]
+    )
+    layer = LogisticRegression(C=0.01, max_iter=500).fit(train, labels)
+    weights, bias = (torch.tensor(np.float32(each)) for each in (layer.coef_.T, layer.intercept_))
+    given = {"features": train, "logits": train @ weights + bias, "labels": labels}
     table = [["detector", f"Spearman, {len(x)} images"]]
-    for name, expected in _peer_scores(*tensors).items():
-        detector = DETECTORS[name](Setup(len(dataset.class_names), neighbours=10))
-        detector.add(batch(train) | {"labels": labels, "sampled": labels >= 0})
-        found = detector.score(jax.tree.map(np.float32, detector.fitted()), batch(x))
+    for name, expected in _peer_scores(train, labels, x, weights, bias).items():
+        detector = fit_detector(name, **given, weights=weights, bias=bias)
+        found = detector.score(features=x, logits=x @ weights + bias)
         table.append([name, f"{spearmanr(found, expected.numpy())[0]:.5f}"])
     print(as_markdown(table))
 

@@ -17,7 +17,9 @@ from turing_jax.data.images import Images
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.readers import Pictures
 from turing_jax.data.vectors import Vectors
+from turing_jax.deploy.decisions import thresholds
 from turing_jax.deploy.model import Model
+from turing_jax.deploy.onnx_export import export_onnx
 from turing_jax.models.backbones import backbone_of
 from turing_jax.runtime.devices import local_mesh, on_cpu
 from turing_jax.runtime.precision import in_bfloat16
@@ -95,13 +97,16 @@ def large_jpeg() -> Job:
     return _warmed({"ours": lambda: (ours(path), folder), "full": lambda: Image.open(path).load()})
 
 
-def in_onnxruntime(count: int) -> Job:
+def in_onnxruntime(count: int, int8: bool) -> Job:
     """Our own export, exits and verdict included."""
     import onnxruntime
 
     with tempfile.TemporaryDirectory() as folder:
-        _model().export(f"{folder}/model.onnx")
-        session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+        model, path = _model(), Path(folder) / "model.onnx"
+        export_onnx(model, path, thresholds(model.scorer.verdict, 6), False, False, int8)
+        session = onnxruntime.InferenceSession(path)
     batches = np.split(_noise(count), count // 4)
     calls = {"pixels": lambda: [session.run(None, {"pixels": each}) for each in batches]}
-    return _warmed(calls, library=f"onnxruntime {onnxruntime.__version__}")
+    return _warmed(
+        calls, library=f"onnxruntime {onnxruntime.__version__}, {'int8' if int8 else 'float32'}"
+    )

@@ -61,7 +61,11 @@ class Bench:
     def __init__(self, folder: Path, config: Config, square: bool = False) -> None:
         self.folder, self.entries = folder, read_folder(folder, Hints()).splits
         self.config = override(config, {"data.name": folder})
-        reader = Pictures((224, 224, 3), "bicubic") if square else load_dataset(self.config).reader
+        reader = (
+            Pictures((224, 224, 3), config.data.resize)
+            if square
+            else load_dataset(self.config).reader
+        )
         assert isinstance(reader, Pictures)
         self.reader, encoder = reader, self._scorer(reader, 1).encoder
         encoder.load_weights(self.config)
@@ -76,7 +80,9 @@ class Bench:
 
     def of(self, pictures: Iterable[Any], labels: Any) -> Set:
         pixels, sizes = decoded(list(pictures), self.reader)
-        return Set(pixels, sizes, self.encode(Samples(Images(pixels)), "")[:], np.asarray(labels))
+        return Set(
+            pixels[:], sizes, self.encode(Samples(Images(pixels)), "")[:], np.asarray(labels)
+        )
 
     def photos(self, role: str, change: Change = lambda picture: picture) -> Set:
         entries = self.entries[role]
@@ -277,10 +283,13 @@ def main() -> None:
     parser = Parser("benchmarks.photos", __doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
-    parser.add_argument("--backbone", default="dinov2_small", help="siglip2_base is photos_large")
+    parser.add_argument("--config", default="photos", help="or photos_large")
+    parser.add_argument("--backbone", help="default: the recipe's")
     flags = parser.parse_args()
     tune(device_per_core=True)
-    bench = Bench(flags.folder, override(load_config("photos"), {"model.backbone": flags.backbone}))
+    config = load_config(flags.config)
+    config.model.backbone = flags.backbone or config.model.backbone
+    bench = Bench(flags.folder, config)
     for name in flags.sections:
         print(as_markdown(sections[name](bench)), flush=True)
 

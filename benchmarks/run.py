@@ -77,7 +77,11 @@ def photos(flags: argparse.Namespace) -> Table:
         paths, cpu = ours.facts["paths"], ours.facts["cpu"]
         dtypes = ["float32", *["bfloat16"] * ours.facts["bfloat16"]]
         torches = [Worker("benchmarks.torch_photos:many", paths, dtype) for dtype in dtypes]
-        exports = [Worker("benchmarks.photo_speed:in_onnxruntime", len(paths)) for _ in range(cpu)]
+        exports = [
+            Worker("benchmarks.photo_speed:in_onnxruntime", len(paths), int8)
+            for int8 in (False, True)
+            if cpu
+        ]
         for call, workers in {"pixels": torches + exports, "JPEGs": torches}.items():
             rivals = {each.facts["library"]: partial(each, call) for each in (ours, *workers)}
             timings = compare(rivals, flags.seconds)

@@ -9,4 +9,5 @@ from turing_jax.config import Config, load_config
 def get_config() -> Config:
     config = load_config("photos")
     config.model.backbone = "siglip2_base"
+    config.data.update(framing="stretch", resize="bilinear")  # as in its pretraining
     return config

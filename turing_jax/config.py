@@ -111,6 +111,7 @@ _DEFAULTS: dict[str, Any] = {
         "split_seed": -1,
         "image_size": 0,
         "resize": "bilinear",
+        "framing": "pad",
         "train_limit": 0,
         "test_limit": 0,
         "imbalance": 0.0,
@@ -148,6 +149,7 @@ _DEFAULTS: dict[str, Any] = {
 
 _CHOICES = {
     "data.resize": ("bilinear", "bicubic"),
+    "data.framing": ("pad", "stretch"),
     "model.stem": ("small", "imagenet"),
     "model.init": ("uniform", "kaiming"),
     "exits.regression": ("plain", "cv"),
@@ -337,6 +339,8 @@ def validate(config: Config) -> None:
         )
     if needs_of(config).published and (config.data.classes or not config.model.pretrained):
         raise TuringError(f"method={config.method} needs model.pretrained, and no data.classes")
+    if config.data.framing != "pad" and needs_of(config).patchwise:
+        raise TuringError("inspection keeps the proportions, so data.framing must be pad")
     if config.inspect.ignore and not needs_of(config).patchwise:
         raise TuringError("inspect.ignore needs --config=inspect")
     if config.model.freeze and not (config.model.pretrained or config.model.backbone == "custom"):

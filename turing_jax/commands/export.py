@@ -20,6 +20,11 @@ def main(arguments: list[str]) -> None:
         action="store_true",
         help="give the boolean `accepted` for the text `decision`, which OpenCV cannot load",
     )
+    parser.add_argument(
+        "--int8",
+        action="store_true",
+        help="a smaller file for onnxruntime, calibrated anew on the run's training images",
+    )
     parser.add_rates()
     flags = parser.parse_args(arguments)
     from turing_jax.deploy.model import load
@@ -28,6 +33,13 @@ def main(arguments: list[str]) -> None:
         key: getattr(flags, key) for key in ("error_rate", "coverage", "any_size", "portable")
     }
     model = load(flags.model)
-    model.export(flags.output, flags.false_alarm_rate, **options)
+    if flags.int8:
+        from turing_jax.experiment.int8_export import export_int8
+        from turing_jax.report.summary import summary
+
+        figures = export_int8(flags.model, flags.output, flags.false_alarm_rate, **options)
+        print(f"In int8:\n\n{summary(figures)}\n")
+    else:
+        model.export(flags.output, flags.false_alarm_rate, **options)
     dtype, shape = model.description.reader.onnx_input(flags.any_size)
     print(f"Wrote {flags.output}, for {dtype.__name__} input of shape {('batch', *shape)}")

@@ -2,34 +2,42 @@
 
   turing predict --model=runs/pets --output=out.csv photos/ one.jpg more.npy
   turing predict --model=runs/pets --error-rate=0.02 --coverage=0.9 --top=3 photos/
+  turing predict --model=runs/pets --ray --embed --output=out.parquet photos/
 
 An unreadable file gets a row with its error, the rest are scored, and the exit status is 1.
 """
 
 import argparse
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from turing_jax.deploy.outputs import check_output
 from turing_jax.errors import TuringError
+from turing_jax.report.parquet import parquet_writer
 from turing_jax.report.verdicts import WRITERS, Columns, columns_of, early_columns
 from turing_jax.runtime.process import Parser, collector_paused, note, share, tune
+from turing_jax.runtime.ray_cluster import LOCAL, Workers, cluster
 from turing_jax.runtime.storage import local_path, replacing
 
 if TYPE_CHECKING:
     from turing_jax.deploy.model import Model
 
 _FEW = 8
+_FORMATS = (*WRITERS, "parquet")
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = Parser("turing predict", __doc__)
     parser.add_argument("inputs", nargs="+", help="pictures, folders, and .npy or .npz arrays")
     parser.add_model()
-    parser.add_argument("--output", help="a .csv or .jsonl file (default: print)")
-    parser.add_argument("--format", choices=WRITERS, help="default: by --output's ending, or table")
+    parser.add_argument("--output", help="a .csv, .jsonl or .parquet file (default: print)")
+    parser.add_argument(
+        "--format", choices=_FORMATS, help="default: by --output's ending, or table"
+    )
     parser.add_rates()
     parser.add_argument(
         "--top", type=int, metavar="K", help="add the K likeliest classes, and their probabilities"
@@ -49,14 +57,30 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         metavar="SHARE",
         help="stop at the first exit that is this confident; then no image gets a verdict",
     )
+    parser.add_argument("--embed", action="store_true", help="add each image's `embedding`")
     parser.add_argument("--batch-size", type=int, default=32, help="default: 32")
+    spread = parser.add_argument_group("many machines")
+    spread.add_argument("--ray", action="store_true", help="spread the work with Ray Data")
+    spread.add_argument(
+        "--ray-address",
+        metavar="ADDRESS",
+        help="of a running cluster, or auto (default: $RAY_ADDRESS, or else start a local one)",
+    )
+    spread.add_argument("--workers", type=int, help="default: one for each GPU, or else each CPU")
     flags = parser.parse_intermixed_args(arguments)
     flags.output = flags.output and local_path(flags.output)
     flags.format = flags.format or (flags.output.suffix.lower()[1:] if flags.output else "table")
-    if flags.format not in WRITERS:
-        parser.error("--output must end in .csv or .jsonl, or come with --format")
-    if flags.top is not None and flags.top < 1:
-        parser.error("--top must be at least 1")
+    if flags.format not in _FORMATS:
+        parser.error("--output must end in .csv or .jsonl or .parquet, or come with --format")
+    if flags.format == "parquet" and not flags.output:
+        parser.error("--format=parquet needs --output")
+    for name in ("top", "workers"):
+        if vars(flags)[name] is not None and vars(flags)[name] < 1:
+            parser.error(f"--{name} must be at least 1")
+    if (flags.workers or flags.ray_address) and not flags.ray:
+        parser.error("--workers and --ray-address need --ray")
+    if flags.ray and flags.maps or flags.early_exit is not None and (flags.ray or flags.embed):
+        parser.error("--ray takes neither --maps nor --early-exit, and --early-exit no --embed")
     of_a_verdict = flags.false_alarm_rate, flags.error_rate, flags.coverage, flags.top, flags.maps
     if flags.early_exit is not None and (flags.explain or set(of_a_verdict) != {None}):
         parser.error(
@@ -70,17 +94,18 @@ class _Chunks(NamedTuple):
     summary: Callable[[], str]  # of those that have been read
 
 
-def _judged(model: "Model", flags: argparse.Namespace) -> _Chunks:
+def _judged(model: "Model", flags: argparse.Namespace, stream: Callable[..., Any]) -> _Chunks:
     from turing_jax.deploy.map_files import MapFiles
     from turing_jax.report.batch_summary import BatchSummary
 
-    rates = {"error_rate": flags.error_rate, "coverage": flags.coverage}
     inputs, drawn = flags.inputs, None
     if flags.maps:
         drawn = MapFiles(flags.maps, flags.inputs, model.description.reader)
         inputs = drawn.inputs
-    options = {"explain": flags.explain, "maps": bool(flags.maps), **rates}
-    chunks = model.stream(inputs, flags.false_alarm_rate, **options)
+    passed_on = "false_alarm_rate", "error_rate", "coverage", "explain", "embed"
+    chunks = stream(
+        inputs, maps=bool(flags.maps), **{name: vars(flags)[name] for name in passed_on}
+    )
     verdict, rate = model.scorer.verdict, flags.false_alarm_rate or model.false_alarm_rate
     summary = BatchSummary(verdict.reasons, verdict.calibration_size, rate)
     reason = flags.explain or flags.format == "table"
@@ -99,8 +124,26 @@ def _left_early(model: "Model", flags: argparse.Namespace) -> _Chunks:
     return _Chunks(columns, lambda: "With --early-exit, no image was checked for being unfamiliar.")
 
 
-def main(arguments: list[str]) -> None:
-    flags = _parse(arguments)
+@contextlib.contextmanager
+def _writer(model: "Model", flags: argparse.Namespace) -> Iterator[Callable[[Columns], None]]:
+    with contextlib.ExitStack() as stack:
+        scratch = flags.output and stack.enter_context(replacing(flags.output))
+        if flags.format == "parquet":
+            named = bool(model.scorer.head.words) or isinstance(model.class_names[0], str)
+            yield stack.enter_context(parquet_writer(scratch, named))
+            return
+        file = (
+            stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
+            if scratch
+            else sys.stdout
+        )
+        file.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        first = iter([True])
+        yield lambda columns: WRITERS[flags.format](file, columns, next(first, False))
+        file.flush()
+
+
+def _predict(flags: argparse.Namespace, workers: Workers | None) -> None:
     from tqdm import tqdm
 
     from turing_jax.data.inputs import count_inputs, files_in
@@ -108,33 +151,42 @@ def main(arguments: list[str]) -> None:
     total = count_inputs(flags.inputs)
     few = total is not None and total <= _FEW
     with collector_paused():
-        tune(device_per_core=not few)
+        tune(device_per_core=not few, cpu_only=flags.ray)
         from turing_jax.deploy.model import load
 
     model = load(flags.model, batch_size=flags.batch_size, quick_start=few)
     if flags.output:
         check_output(flags.output, model.home, files_in(flags.inputs))
-    chunks = _judged(model, flags) if flags.early_exit is None else _left_early(model, flags)
+    stream: Callable[..., Any] = model.stream
+    if workers:
+        from turing_jax.deploy import spreading
+
+        stream = partial(spreading.stream, model, total=total, workers=workers)
+    early = flags.early_exit is not None
+    chunks = _left_early(model, flags) if early else _judged(model, flags, stream)
     count, failures, first_failure = 0, 0, ""
     with contextlib.ExitStack() as stack:
-        file = sys.stdout
-        if flags.output:
-            scratch = stack.enter_context(replacing(flags.output))
-            file = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
-        file.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        write = stack.enter_context(_writer(model, flags))
         bar = stack.enter_context(
-            tqdm(total=total, unit=" images", delay=2, mininterval=1, disable=few)
+            tqdm(total=total, unit=" images", delay=2, mininterval=1, disable=few or flags.ray)
         )
         for columns in chunks.columns:
-            WRITERS[flags.format](file, columns, not count)
+            write(columns)
             errors = list(filter(None, columns["error"]))
             failures, first_failure = failures + len(errors), first_failure or "".join(errors[:1])
             count += len(columns["path"])
             bar.update(len(columns["path"]))
-        file.flush()
     if text := chunks.summary():
         note(text)
     if failures:
         raise TuringError(
             f"{failures} of {count} inputs were not scored; the first: {first_failure}"
         )
+
+
+def main(arguments: list[str]) -> None:
+    flags = _parse(arguments)
+    address = flags.ray_address or os.getenv("RAY_ADDRESS") or LOCAL
+    # A local cluster forks, so it starts before JAX has threads.
+    with cluster(address, flags.workers) if flags.ray else contextlib.nullcontext() as workers:
+        _predict(flags, workers)

@@ -15,6 +15,7 @@ from filelock import FileLock
 from turing_jax.data.decoding import decode_all, decoded
 from turing_jax.data.formats import file_of
 from turing_jax.data.pictures import Preprocessing
+from turing_jax.runtime.spill import FileRows
 from turing_jax.runtime.storage import (
     clear_scratch,
     digest,
@@ -53,7 +54,12 @@ def _index(folder: Path, checked: bool) -> list[list]:
         return []
 
 
-def pictures(key: object, paths: list[str], rule: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
+def _rows_in(path: Path, count: int, rule: Preprocessing) -> FileRows:
+    with path.open("rb") as file:
+        return FileRows(file, (count, *rule.shape))
+
+
+def pictures(key: object, paths: list[str], rule: Preprocessing) -> tuple[FileRows, np.ndarray]:
     """Like `decoded`, but only files that are new or changed since the last time are decoded."""
     if not (folder := _entry("pictures", (key, rule))):
         return decoded(paths, rule)
@@ -62,8 +68,8 @@ def pictures(key: object, paths: list[str], rule: Preprocessing) -> tuple[np.nda
         known = _index(folder, checked=True)
         if [stamp for _, stamp, _ in known] != stamps:
             clear_scratch(folder)
-            old = np.load(pixels, mmap_mode="r") if known else ()
-            kept = {stamp: (row, size) for (_, stamp, size), row in zip(known, old, strict=True)}
+            old = _rows_in(pixels, len(known), rule) if known else np.empty(0)
+            kept = {stamp: (row, size) for row, (_, stamp, size) in enumerate(known)}
             files, known = list(zip(paths, stamps, strict=True)), []
             fresh = decode_all([path for path, stamp in files if stamp not in kept], rule)
             # Written in sequence: a full disk is then an error, where a memory map would crash.
@@ -73,12 +79,11 @@ def pictures(key: object, paths: list[str], rule: Preprocessing) -> tuple[np.nda
                 np.lib.format.write_array_header_1_0(file, form)
                 for path, stamp in files:
                     row, size = kept.get(stamp) or next(fresh)
-                    file.write(row.tobytes())
+                    file.write(np.asarray(old[row] if stamp in kept else row).tobytes())
                     known.append([os.path.abspath(path), stamp, list(size)])
-                del old, kept, row  # Windows replaces no file that is still mapped
             fresh.close()  # type: ignore[attr-defined]
             write_json(folder / "index.json", [known, digest((known, sha256(pixels)))])
-        return np.load(pixels, mmap_mode="r"), np.array([size for *_, size in known])
+        return _rows_in(pixels, len(known), rule), np.array([size for *_, size in known])
 
 
 class Embeddings:
@@ -88,7 +93,9 @@ class Embeddings:
         if path:
             path.touch(0o600)
         self.table = sqlite3.connect(path or ":memory:", timeout=60)
+        # It does not wait for the disk: what a power cut damages is noticed, and computed again.
         self.table.executescript(
+            "PRAGMA synchronous = OFF; "
             "PRAGMA auto_vacuum = FULL; PRAGMA secure_delete = ON; CREATE TABLE IF NOT EXISTS "
             "rows (key INTEGER PRIMARY KEY, owner BLOB, checksum INTEGER, value BLOB)"
         )

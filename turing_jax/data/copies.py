@@ -11,12 +11,14 @@ from jaxtyping import Float, Int
 Grouping = Int[np.ndarray, " rows"]
 Points = Float[np.ndarray, "rows dims"]
 
-MOST_FOR_NEAR_COPIES = 100_000
 # Copies lie at most this share of the way to the next sample. A fixed distance alone would not do:
 # pictures from a fixed camera are all close to each other.
 _GAP = 0.45
 _CHANCE_PAIRS = 0.02  # how many distinct pairs may pass for copies, on average
 _AT_ONCE = 256
+# Past this many rows, each is compared only with those that share a cell with it in some tree.
+_MOST_FOR_ALL_PAIRS, _TREES, _MOST_IN_A_CELL = 10_000, 6, 1024
+MOST_WITHOUT_CELLS = 100_000
 
 
 def grouped_by(keys: Iterable[object]) -> Grouping:
@@ -44,21 +46,45 @@ def firsts(grouping: np.ndarray) -> np.ndarray:
     return np.unique(grouping, return_index=True)[1]
 
 
-def _nearest_outside(x: Points, rows: np.ndarray, grouping: Grouping) -> np.ndarray:
-    halves, nearest = np.square(x).sum(1) / 2, []
-    for chunk in np.split(rows, range(_AT_ONCE, len(rows), _AT_ONCE)):
-        closeness = x[chunk] @ x.T
-        closeness -= halves
-        closeness[grouping[chunk, None] == grouping] = -np.inf
-        nearest.append(closeness.argmax(1))
-    return np.concatenate(nearest)
+def _cells(x: Points) -> Iterator[np.ndarray]:
+    """The leaves of random trees. Each cut goes across the line between two rows, near the middle,
+    so that copies, which are very close, are seldom parted in every tree."""
+    rng, waiting = np.random.RandomState(0), [np.arange(len(x))] * _TREES
+    while waiting:
+        if len(rows := waiting.pop()) <= _MOST_IN_A_CELL:
+            yield rows
+            continue
+        along = x[rows] @ np.subtract(*x[rng.choice(rows, 2, replace=False)])
+        cut = int(len(rows) * rng.uniform(0.35, 0.65))
+        waiting += np.split(rows[np.argpartition(along, cut)], [cut])
 
 
-def _links(x: Points, rows: np.ndarray, farthest: float) -> Iterator[tuple[float, int, int]]:
+def _nearest_outside(
+    x: Points, rows: np.ndarray, grouping: Grouping, cells: list[np.ndarray]
+) -> np.ndarray:
+    """A row whose cells hold only its own group gets any row of another."""
+    halves, wanted = np.square(x).sum(1) / 2, np.isin(np.arange(len(x)), rows)
+    best, nearest = np.full(len(x), -np.inf), np.where(grouping, 0, grouping.argmax())
+    for cell in cells:
+        points, asking = x[cell], cell[wanted[cell]]
+        for chunk in (asking[at : at + _AT_ONCE] for at in range(0, len(asking), _AT_ONCE)):
+            closeness = x[chunk] @ points.T
+            closeness -= halves[cell]
+            closeness[grouping[chunk, None] == grouping[cell]] = -np.inf
+            places = closeness.argmax(1)
+            found = closeness[np.arange(len(chunk)), places]
+            better = found > best[chunk]
+            best[chunk[better]], nearest[chunk[better]] = found[better], cell[places[better]]
+    return nearest[rows]
+
+
+def _links(
+    x: Points, rows: np.ndarray, farthest: float, cells: list[np.ndarray]
+) -> Iterator[tuple[float, int, int]]:
     """Borůvka's shortest spanning links, from `rows` until each cluster's next link is long."""
     grouping = np.arange(len(x))
     while len(rows) and grouping.any():
-        others = _nearest_outside(x, rows, grouping)
+        others = _nearest_outside(x, rows, grouping, cells)
         lengths = np.linalg.norm(x[rows] - x[others], axis=1)
         order = np.argsort(lengths, kind="stable")
         best = order[firsts(grouping[rows[order]])]
@@ -68,11 +94,13 @@ def _links(x: Points, rows: np.ndarray, farthest: float) -> Iterator[tuple[float
         rows = np.flatnonzero(np.isin(grouping, grouping[rows[short]]))
 
 
-def _isolated(x: Points, rows: np.ndarray, farthest: float) -> Iterator[tuple[list[int], float]]:
+def _isolated(
+    count: int, links: Iterable[tuple[float, int, int]], farthest: float
+) -> Iterator[tuple[list[int], float]]:
     """Yield tight clusters of any size, small ones first, with their longest link over the gap."""
-    leader, longest = np.arange(len(x)), np.zeros(len(x))
-    members = [[row] for row in range(len(x))]
-    for length, *ends in sorted(_links(x, rows, farthest)):
+    leader, longest = np.arange(count), np.zeros(count)
+    members = [[row] for row in range(count)]
+    for length, *ends in sorted(links):
         small, large = sorted(leader[ends], key=lambda side: len(members[side]))
         if small == large:
             continue
@@ -95,17 +123,22 @@ def _telling_gap(x: Points) -> float:
     return (_CHANCE_PAIRS / len(x)) ** per_way
 
 
-def near_copies(x: Points, labels: np.ndarray, farthest: float, start: int = 0) -> Grouping:
+def near_copies(
+    x: Points, labels: np.ndarray, farthest: float, start: int = 0, by_cells: bool = True
+) -> Grouping:
     """Group distinct rows that are far closer to each other than to any other.
 
     Only groups that hold a row from `start` on are looked for.
     """
-    if not 2 < len(x) <= MOST_FOR_NEAR_COPIES:
+    if len(x) <= 2 or len(x) > MOST_WITHOUT_CELLS and not by_cells:
         return np.arange(len(x))
     x = np.asarray(x - np.median(x, axis=0), np.float32)
     _, label, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    found = []
-    for rows, ratio in _isolated(x, np.arange(start, len(x)), farthest):
+    all_pairs = not by_cells or len(x) * (len(x) - start) <= _MOST_FOR_ALL_PAIRS**2
+    cells, found = [np.arange(len(x))] if all_pairs else list(_cells(x)), []
+    for rows, ratio in _isolated(
+        len(x), _links(x, np.arange(start, len(x)), farthest, cells), farthest
+    ):
         # A cluster that is much of its class is one of that class's looks, and no set of copies.
         if len(rows) <= class_sizes[label[min(rows)]] / (2 if len(rows) <= 8 else 5):
             found.append((rows, ratio))

@@ -13,6 +13,8 @@ from tqdm.auto import tqdm
 from turing_jax.data.pictures import Item, Preprocessing, is_too_large, name_of
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import usable_cores
+from turing_jax.runtime.spill import FileRows
+from turing_jax.runtime.storage import private_cache
 
 _AT_ONCE, _BYTES_AT_ONCE = 256, 2**26
 
@@ -55,14 +57,13 @@ def decode_all(items: Sequence[Item], preprocessing: Preprocessing) -> Iterator[
         raise TuringError(f"{faults[0]}{others}")
 
 
-def decoded(items: Sequence[Item], preprocessing: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
+def decoded(items: Sequence[Item], preprocessing: Preprocessing) -> tuple[FileRows, np.ndarray]:
     """Return their pixels, in a file that goes when they do, and their own sizes."""
     sizes = []
-    with tempfile.TemporaryFile() as file:
+    # Not in the system's temporary folder, which may itself be memory.
+    with tempfile.TemporaryFile(dir=private_cache()) as file:
         for pixels, size in decode_all(items, preprocessing):
             file.write(pixels.tobytes())
             sizes.append(size)
         file.flush()
-        return np.memmap(file, np.uint8, "r", shape=(len(items), *preprocessing.shape)), np.array(
-            sizes
-        )
+        return FileRows(file, (len(items), *preprocessing.shape)), np.array(sizes)

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from turing_jax.data.copies import MOST_FOR_NEAR_COPIES, connected, firsts, grouped_by, merged
+from turing_jax.data.copies import MOST_WITHOUT_CELLS, connected, firsts, grouped_by, merged
 from turing_jax.data.images import Images
 from turing_jax.data.pictures import picture_of
 from turing_jax.data.rules import RULES, Rules
@@ -25,7 +25,7 @@ def _copies(parts: list[Samples]) -> np.ndarray:
     whole = sum(parts[1:], parts[0])
     exact, labels = grouped_by(whole.hashes.tolist()), whole.labels
     rows = firsts(exact)
-    if min(whole.images.shape[1:3]) < 16 or len(exact) > MOST_FOR_NEAR_COPIES or len(rows) < 3:
+    if min(whole.images.shape[1:3]) < 16 or len(exact) > MOST_WITHOUT_CELLS or len(rows) < 3:
         return exact
     x = np.stack([_pattern(whole.images[row]) for row in rows])
     x = x @ np.random.default_rng(0).standard_normal((x.shape[1], 96), np.float32) / 96**0.5

@@ -85,7 +85,8 @@ def identified(samples: Samples, reader: Reader, grouper: Grouper) -> tuple[Samp
     rows, sketches, alike = firsts(exact), reader.sketches(samples), exact
     for view in sketches[rows].swapaxes(0, 1):
         near, labels = np.arange(len(samples)), samples.labels[rows]
-        near[rows] = rows[near_copies(view, labels, reader.farthest(view, labels))]
+        farthest = reader.farthest(view, labels)
+        near[rows] = rows[near_copies(view, labels, farthest, by_cells=reader.by_cells)]
         alike = merged(alike, near)
     copies = grouped_by(zip(alike.tolist(), samples.labels.tolist(), strict=True))
     return samples.but(sketches=sketches, copies=copies, groups=merged(copies, groups)), alike

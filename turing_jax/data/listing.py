@@ -147,7 +147,11 @@ class Survey(NamedTuple):
         # The middle half's mean, so that as many upright as lying pictures give a square.
         slants = np.sort(np.log(self.sizes[:, 1] / self.sizes[:, 0]))
         slant = slants[len(slants) // 4 : len(slants) - len(slants) // 4].mean()
-        if not rules.proportions or np.exp(abs(slant)) <= MOST_STRETCH:
+        if (
+            not rules.proportions
+            or config.data.framing != "pad"
+            or np.exp(abs(slant)) <= MOST_STRETCH
+        ):
             return side, side, channels
         shortest = max(patch, min(side, _SMALLEST_SIDE))
         short = max(shortest, side * np.exp(-abs(slant) / 2))

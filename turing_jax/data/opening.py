@@ -108,7 +108,9 @@ def _reader(config: Config, survey: Survey, version: int, listed: bool) -> Pictu
             f"set data.image_size to a multiple of {patch}"
         )
     levels = survey.levels if rules.sized_decoding else None
-    return Pictures(shape, config.data.resize, levels, version, needs_of(config).patchwise)
+    return Pictures(
+        shape, config.data.resize, levels, version, needs_of(config).patchwise, config.data.framing
+    )
 
 
 def _open(config: Config, source: Source | Listing | None, version: int) -> Source:
@@ -124,7 +126,9 @@ def _open(config: Config, source: Source | Listing | None, version: int) -> Sour
         return Vectors.source(data.name)
     if not isinstance(source, Listing):
         size = fixed_size(config) or (data.image_size,) * 2
-        resizing = Preprocessing((*size, 3), version=version) if size[0] else None
+        resizing = (
+            Preprocessing((*size, 3), version=version, framing=data.framing) if size[0] else None
+        )
         return source or open_source(data.name, resizing)
     if not (entries := source.splits.get("train")):
         raise TuringError(f"{data.name} has no training images, only a val or test split")

@@ -46,10 +46,10 @@ class Preprocessing:
     levels: Levels | None = None  # None where training saw no deep pictures
     version: int = LATEST
     mirror: bool = False  # the margin, since to a model of patches a grey one would be a defect
-    # Ours is "pad". A published classifier has its own: "stretch", or "crop" from the middle once
-    # the shorter side is `short_side`.
+    # "pad", "stretch", or as timm's classifiers: "crop" once the shorter side is `short_side`.
     framing: str = "pad"
     short_side: int = 0
+    in_full: bool = False  # whether large JPEGs are decoded whole, as a published classifier's were
 
     @property
     def rules(self) -> Rules:
@@ -92,11 +92,7 @@ class Preprocessing:
         if isinstance(item, np.ndarray) and item.dtype == np.uint8 and self.leaves(item.shape):
             return item, item.shape[:2]
         height, width, channels = self.shape
-        least = (
-            3 * max(height, width) // 2
-            if self.rules.sized_decoding and self.framing == "pad"
-            else 0
-        )
+        least = 3 * max(height, width) // 2 if self.rules.sized_decoding and not self.in_full else 0
         picture = read_picture(item, least, self.rules, self._narrowed)
         size = own_size(picture)
         left, top, right, bottom = self.box(*size)

@@ -28,6 +28,7 @@ class Reader:
     shape: tuple[int, ...]  # of one sample, as the model takes it
     input_name: str
     dtype: type
+    by_cells = True  # how its near-copies are sought
 
     def stream(self, given: Any, size: int) -> Iterator[Samples]:
         """Yield `size` at a time, and at least once. What cannot be read has an error."""
@@ -88,6 +89,10 @@ class Reader:
 @dataclass(frozen=True)
 class Pictures(Preprocessing, Reader):
     input_name, dtype = "pixels", np.uint8
+
+    @property
+    def by_cells(self) -> bool:  # type: ignore[override]
+        return self.rules.cells
 
     def inputs(self, given: Any) -> Iterator[Input]:
         return as_inputs(given, self.shape, deep=self.levels is not None)

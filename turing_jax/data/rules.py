@@ -18,11 +18,13 @@ class Rules(NamedTuple):
     exported_sets: bool = False  # a folder's tables, masks and frames; one spelling for a class
     own_moments: bool = False  # the normalisation is read from beside the weights
     seeded_limit: bool = False  # the subset of data.train_limit follows the split's seed
+    cells: bool = False  # copies are sought in any number of pictures, and not among all pairs
 
 
 # Formats 1 and 2 recognise their images by version 1, and read them by version 2.
 RULES = {1: Rules(), 2: Rules(true_colours=True)}
 RULES[3] = Rules(True, True, True, True, True)
-RULES[5] = RULES[6] = Rules(*[True] * len(Rules._fields))
+RULES[7] = Rules(*[True] * len(Rules._fields))
+RULES[5] = RULES[6] = RULES[7]._replace(cells=False)
 RULES[4] = RULES[5]._replace(seeded_limit=False)
 LATEST = max(RULES)

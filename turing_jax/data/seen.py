@@ -39,7 +39,8 @@ class Seen(NamedTuple):
         labels = np.r_[self.labels, rest.labels]
         for view in np.concatenate([self.sketches, sketches]).swapaxes(0, 1):
             farthest = reader.farthest(view[:stored], self.labels)
-            old, new = np.split(near_copies(view, labels, farthest, start=stored), [stored])
+            grouping = near_copies(view, labels, farthest, stored, reader.by_cells)
+            old, new = np.split(grouping, [stored])
             for row in np.flatnonzero(new < stored):
                 theirs, own = self.labels[old == new[row]], rest.labels[row]
                 found[places[row]] |= own == -1 or own in theirs or -1 in theirs

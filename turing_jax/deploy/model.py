@@ -187,12 +187,12 @@ class Model(Contents):
         coverage: float | None = None,
         explain: bool = False,
         maps: bool = False,
+        embed: bool = False,
     ) -> Prediction:
         """Judge an array (N, H, W[, C]), or a list of arrays, pictures, paths and files' bytes."""
         rates = {"error_rate": error_rate, "coverage": coverage}
-        return joined(
-            list(self.stream(images, false_alarm_rate, explain=explain, maps=maps, **rates))
-        )
+        more = {"explain": explain, "maps": maps, "embed": embed}
+        return joined(list(self.stream(images, false_alarm_rate, **rates, **more)))  # type: ignore[arg-type]
 
     def predict_files(
         self,
@@ -212,10 +212,11 @@ class Model(Contents):
         coverage: float | None = None,
         explain: bool = False,
         maps: bool = False,
+        embed: bool = False,
     ) -> Iterator[Prediction]:
         """Like `predict`, but a few hundred at a time. A bad rate is refused at once."""
         limits = self._limits(false_alarm_rate, error_rate, coverage)
-        names = self.verdict_outputs(explain, maps)
+        names = self.verdict_outputs(explain, maps) + ("features",) * embed
 
         def judged(samples: Samples) -> Prediction:
             found = self.computed(names, samples.images)

@@ -8,22 +8,60 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 from flax import nnx
+from tqdm.auto import tqdm
 
+from turing_jax.data.images import Images
 from turing_jax.data.onnx_resizing import enlarge_map
+from turing_jax.data.readers import Reader
+from turing_jax.data.samples import Samples
 from turing_jax.deploy.decisions import DECISIONS, Thresholds
 from turing_jax.deploy.onnx_probe import check_probe, probe_of
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, missing_extra
 from turing_jax.methods.base import Method
 from turing_jax.posthoc.verdict import MAP, SCORE
+from turing_jax.runtime.spill import Spilled
 from turing_jax.runtime.storage import replacing
+from turing_jax.scoring.encoder import Encode, Encoder
 
 OUTPUTS = ("prediction", "confidence", "uncertainty", "p_value", "flagged", "reason")
 
 
+def int8_encoding(encoder: Encoder, reader: Reader) -> Encode:
+    """Encode samples in onnxruntime, by the very nodes that an export in int8 has."""
+    try:
+        import onnxruntime
+
+        from turing_jax.deploy.onnx_graph import convert, graph
+    except ImportError as error:
+        raise TuringError(missing_extra("--int8", "int8")) from error
+
+    nodes, like = graph.Graph("pixels"), jax.ShapeDtypeStruct(reader.shape, reader.dtype)
+    found = convert.emit_in_int8(
+        nodes, lambda x: nnx.clone(encoder)(x)["embedding"], "pixels", like
+    )
+    given = convert.declare("pixels", like.dtype, like.shape)
+    content = convert.finish(nodes, given, {"embedding": found}).SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+
+    def encode(samples: Samples, label: str) -> Images:
+        table = Spilled(len(samples), found[1].shape[1])
+        for row in tqdm(range(len(samples)), f"embedding {label}", delay=5, mininterval=2):
+            table[row : row + 1] = session.run(None, {"pixels": samples.images[[row]]})[0]
+        return Images(table)
+
+    return encode
+
+
 def export_onnx(
-    model: Contents, path: Path, limits: Thresholds, any_size: bool, portable: bool
+    model: Contents,
+    path: Path,
+    limits: Thresholds,
+    any_size: bool,
+    portable: bool,
+    int8: bool = False,
 ) -> None:
+    """With `int8`, the model must have been fitted on what `int8_encoding` gives."""
     try:
         import onnx
 
@@ -45,14 +83,23 @@ def export_onnx(
     names += ["accepted"] * accepting + ["candidates"] * covering
     names += [MAP] * (MAP in scorer.head.reported)
 
+    def encoded(x: jax.Array) -> jax.Array:
+        return nnx.clone(scorer.encoder)(x)["embedding"]
+
     def verdict(x: jax.Array) -> list[jax.Array]:
-        found = nnx.clone(scorer)(x)
+        found = nnx.clone(scorer.of_encoded())(x)
         found |= {"uncertainty": found[SCORE + "fused"]} | limits(found)
         return [found[name] for name in names]
 
     reader = description.reader
     like, nodes = jax.ShapeDtypeStruct(reader.shape, reader.dtype), graph.Graph(reader.input_name)
     x = reader.onnx_fitted(nodes, deep=any_size)
+    x, form = (
+        convert.emit_in_int8(nodes, encoded, x, like)
+        if int8
+        else convert.emit(nodes, encoded, x, like)[0]
+    )
+    like = jax.ShapeDtypeStruct(form.shape[1:], form.dtype)
     outputs = dict(zip(names, convert.emit(nodes, verdict, x, like), strict=True))
     if accepting and not portable:
         words = nodes.constant(np.array(DECISIONS, object))
@@ -65,7 +112,9 @@ def export_onnx(
     exported = convert.finish(
         nodes, convert.declare(reader.input_name, *reader.onnx_input(any_size)), outputs
     )
-    probe = probe_of(reader, any_size, lambda x: verdict(x)[names.index("uncertainty")])
+    probe = probe_of(
+        reader, any_size, lambda x: verdict(encoded(x))[names.index("uncertainty")], int8
+    )
     held = scorer.verdict.calibration_size
     facts = {
         "class_names": description.class_names,

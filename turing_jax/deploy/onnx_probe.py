@@ -12,10 +12,11 @@ from turing_jax.runtime.process import note
 
 # Of the uncertainty. docs/export.md sets it beside what float32 and 16 bits were found to do.
 _ABSOLUTE, _RELATIVE = 0.01, 0.001
+_IN_INT8 = 100  # times as much, since the answer is still that of float32
 
 
 def probe_of(
-    reader: Reader, deep: bool, uncertainty_of: Callable[[Any], jax.Array]
+    reader: Reader, deep: bool, uncertainty_of: Callable[[Any], jax.Array], int8: bool = False
 ) -> dict[str, Any]:
     given = reader.probe(deep)
     with jax.default_matmul_precision("highest"):
@@ -24,7 +25,7 @@ def probe_of(
         "input": given.tolist(),
         "dtype": given.dtype.name,
         "uncertainty": answer,
-        "tolerance": _ABSOLUTE + _RELATIVE * abs(answer),
+        "tolerance": (_ABSOLUTE + _RELATIVE * abs(answer)) * (_IN_INT8 if int8 else 1),
     }
 
 

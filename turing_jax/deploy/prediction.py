@@ -41,6 +41,7 @@ class Prediction:
     maps: Any = None  # (height, width), in standard deviations of good pictures' peaks
     masks: Any = None  # (height, width) booleans; empty unless it is flagged
     boxes: Any = None  # (regions, 4): left, top, right, bottom, the hottest first
+    embedding: Any = None  # (images, dims), with `embed`
 
     def __len__(self) -> int:
         return len(self.path)
@@ -87,6 +88,8 @@ def verdicts_of(model: Contents, found: Batch, samples: Samples, limits: Thresho
         optional["candidates"] = known(decided["candidates"], False)
     if "nearest" in found:
         optional["nearest"] = known(np.array(model.nearest)[found["nearest"][:, :NEAREST]], "")
+    if "features" in found:
+        optional["embedding"] = known(found["features"])
     return Prediction(
         path=samples.names,
         prediction=names,

@@ -40,7 +40,7 @@ from turing_jax.runtime.storage import (
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.scorer import Scorer, build_scorer
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 RECORD, NAMES = "model.json", "names.json"  # the second lies beside a run's model/
 _PARTS = ("weights", "calibration", "seen")
 # The second holds all that `calibrate` changes, and all that the hold-out's labels reach.

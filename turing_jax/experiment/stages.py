@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from turing_jax.data.images import channel_moments
 from turing_jax.data.ledger import Remark
 from turing_jax.data.listing import Listing
 from turing_jax.data.ood import load_ood
+from turing_jax.data.readers import Reader
 from turing_jax.data.rules import RULES, Rules
 from turing_jax.data.samples import Source
 from turing_jax.data.vectors import holds_features
@@ -38,6 +40,7 @@ from turing_jax.runtime import heap
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
 from turing_jax.runtime.storage import digest, local_path, read_json, sha256
 from turing_jax.scoring.description import Description
+from turing_jax.scoring.encoder import Encode, Encoder
 from turing_jax.scoring.scorer import build_scorer
 
 WITHOUT_A_BACKBONE = {"model.backbone": "custom", "model.pretrained": ""}
@@ -126,16 +129,24 @@ def _stored_model(job: Job) -> tuple[bool, bool]:
     saved = settings.public(stored_config(record["settings"], record["format_version"]))
     wanted = settings.public(job.config)
     ours = settings.training_settings(saved) == settings.training_settings(wanted)
-    fitted = settings.fitting_settings(saved) == settings.fitting_settings(wanted)
+    as_wanted = settings.fitting_settings(saved) == settings.fitting_settings(wanted)
     # A model without a digest of its code is trusted only where none of that is the user's.
     record.setdefault(
         "code_sha256", "" if job.code["outside_sha256"] else job.origin["code_sha256"]
     )
-    return ours, ours and fitted and all(record.get(k, v) == v for k, v in job.origin.items())
+    return ours, ours and as_wanted and all(record.get(k, v) == v for k, v in job.origin.items())
 
 
-def _fitted(job: Job, has_network: bool, current: bool) -> results.Outcome:
-    """A network's model is reused if it is current. Solving is quick, and gives left-out values."""
+def fitted(
+    job: Job,
+    has_network: bool = False,
+    current: bool = False,
+    encoding: Callable[[Encoder, Reader], Encode] | None = None,
+) -> results.Outcome:
+    """A network's model is reused if it is current. Solving is quick, and gives left-out values.
+
+    `encoding` makes another way to run the encoder.
+    """
     config, dataset, description = job.config, job.dataset, job.description
     method, held, saved_id = None, None, ""
     if reused := current and needs_of(config).holdout:
@@ -152,7 +163,10 @@ def _fitted(job: Job, has_network: bool, current: bool) -> results.Outcome:
             method, description = trained.network(job, has_network)
         scorer = build_scorer(description, job.backbone, method)
         scorer.encoder.load_weights(config)
-    encode = scorer.encoder.for_samples(config.eval.batch_size, owner=job.folder.path)
+    if encoding:
+        encode = encoding(scorer.encoder, description.reader)
+    else:
+        encode = scorer.encoder.for_samples(config.eval.batch_size, owner=job.folder.path)
     if not reused:
         held, fitted_on = scorer.fit(dataset, config, encode)
     heap.release()
@@ -228,7 +242,7 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
         has_network, current = _stored_model(job)
         if not (current and (figures := folder.results_for(inputs_digest))):
             # No result is touched until the new ones are in hand.
-            outcome = _fitted(job, has_network, current)
+            outcome = fitted(job, has_network, current)
             figures, scores, tested = results.evaluate(job, outcome)
             barrier()
             if is_writer():

@@ -69,4 +69,4 @@ def resizing(name: str) -> dict[str, Any]:
             f"it is not known how {name} resizes pictures; put timm's config.json or a ViT's "
             "preprocessor_config.json beside it, or set data.image_size to resize them our way"
         )
-    return {"shape": (*size, 3), "resize": resize, **framing}
+    return {"shape": (*size, 3), "resize": resize, "in_full": True, **framing}

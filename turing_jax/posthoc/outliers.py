@@ -40,8 +40,9 @@ def nearest_of_others(
     """The squared distances to the nearest `stored` rows of other groups, and their places."""
     found, points, count = [], x[stored], min(count, len(stored))
     for rows in (slice(start, start + _AT_ONCE) for start in range(0, len(x), _AT_ONCE)):
-        lengths = np.square(x[rows]).sum(1)[:, None] + np.square(points).sum(1)
-        distances = lengths - 2 * x[rows] @ points.T
+        some = x[rows]
+        lengths = np.square(some).sum(1)[:, None] + np.square(points).sum(1)
+        distances = lengths - 2 * some @ points.T
         distances[groups[rows, None] == groups[stored]] = distances.max()
         places = np.argpartition(distances, count - 1, axis=1)[:, :count].copy()
         found.append((np.take_along_axis(distances, places, 1), places))

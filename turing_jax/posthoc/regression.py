@@ -111,19 +111,22 @@ def solve_through(
         projected[:, columns] = basis.T @ moments[:, columns]
     mean, variance = Spilled(len(x), classes), np.empty(len(x))
 
-    stretch, members = np.sqrt(strengths + ridge), _members(groups)
+    stretch, members, of_points = np.sqrt(strengths + ridge), _members(groups), groups[stored]
     ends = np.cumsum([len(rows) for rows in members])
     for chunk in _members((ends - 1) // _AT_ONCE):
         rows = np.concatenate([members[at] for at in chunk])
         places, b = _members(groups[rows]), kernel(x[rows], points) @ basis
         whitened, own = b * stretch, (np.arange(len(rows)), labels[rows])
         for at in places:
-            if len(its_points := basis[groups[stored] == groups[rows[at[0]]]]):
+            if len(its_points := basis[of_points == groups[rows[at[0]]]]):
                 b[at] = _apart_from(b[at], its_points)
                 whitened[at] = _apart_from(whitened[at], its_points * stretch)
         errors, growth = b.astype(np.float32) @ projected, np.empty(len(rows))
         errors[own] -= 1
-        for at in places:
+        alone = np.array([at[0] for at in places if len(at) == 1], int)
+        growth[alone] = 1 / (1 - np.square(b).sum(1)[alone])
+        errors[alone] *= growth[alone, None]
+        for at in (at for at in places if len(at) > 1):
             errors[at], growth[at] = _refitted(b[at], errors[at])
         errors[own] += 1
         mean[rows], variance[rows] = errors, 1 - np.square(whitened).sum(1) + ridge * (growth - 1)

@@ -1,6 +1,7 @@
 """A Gaussian process at each depth of a fixed embedding. docs/photos.md has the method."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +15,9 @@ from turing_jax.posthoc import fused, outliers, regression
 from turing_jax.posthoc.constants import Constants
 from turing_jax.posthoc.held import Findings
 from turing_jax.posthoc.neighbours import unit
-from turing_jax.runtime.spill import Spilled, in_pieces
+from turing_jax.runtime.spill import Spilled, derived, in_pieces
 
-Embeddings = list[Any]  # for each exit from shallow to deep, (images, parts, dims)
+Embeddings = list[Any]  # for each exit from shallow to deep, a table of (images, parts, dims)
 
 _FAR_NEIGHBOURS, _FAR_LENGTH = 5.0, np.log(100)
 # The last two exits' shares in the head's mean, and in its variance. The earlier of them reacts to
@@ -74,11 +75,17 @@ def _joined_products(exits: list[_Products], shares: Any) -> _Products:
     return _Products(*(shares[0] * a + shares[1] * b for a, b in zip(*exits[-2:], strict=True)))
 
 
-def _joined(exits: list[np.ndarray], shares: np.ndarray) -> np.ndarray:
+def _joined(exits: Embeddings, shares: np.ndarray) -> Any:
     """The last two exits side by side, with these shares of the squared distance."""
     if len(exits) == 1:
         return exits[0]
-    return np.hstack([x * share**0.5 for share, x in zip(shares, exits[-2:], strict=True)])
+    return derived(
+        lambda a, b: np.hstack([a * shares[0] ** 0.5, b * shares[1] ** 0.5]), *exits[-2:]
+    )
+
+
+def _lengths(table: Any) -> np.ndarray:
+    return np.concatenate([_log_length(x) for _, x in in_pieces(table)])
 
 
 def _inducing(groups: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -109,24 +116,27 @@ class SolvedExits(nnx.Module):
     def directions(self, embedding: Any) -> Any:
         return unit(embedding) if embedding.shape[-1] >= self.constants.dims_for_unit else embedding
 
-    def _standardised(self, embeddings: Embeddings) -> list[Any]:
-        pairs = zip(self.depths, map(self.directions, embeddings), strict=True)
-        scaled = ((x - state["centre"][None]) * state["scale"][None] for state, x in pairs)
-        return [x.reshape(x.shape[0], -1) for x in scaled]
+    def _standardised(self, state: Arrays, embedding: Any) -> Any:
+        x = (self.directions(embedding) - state["centre"][None]) * state["scale"][None]
+        return x.reshape(x.shape[0], -1)
 
-    def _scale(self, embeddings: Embeddings) -> list[np.ndarray]:
+    def _scale(self, embeddings: Embeddings) -> Embeddings:
         """Centre each part, and give each exit a root-mean-square length of 1."""
-        for state, x in zip(self.depths, map(self.directions, embeddings), strict=True):
-            spread = x.var(0).sum(-1, keepdims=True) * x.shape[1]
-            state.put(centre=x.mean(0, np.float64), scale=(spread + 1e-12) ** -0.5)
-        return self._standardised(embeddings)
+        for state, table in zip(self.depths, embeddings, strict=True):
+            x = derived(self.directions, table)
+            centre = np.sum([piece.sum(0, np.float64) for _, piece in in_pieces(x)], 0) / len(x)
+            squares = sum(np.square(piece - centre[None]).sum((0, 2)) for _, piece in in_pieces(x))
+            spread = np.reshape(squares, (-1, 1)) / len(x) * x.shape[1]
+            state.put(centre=centre, scale=(spread + 1e-12) ** -0.5)
+        pairs = zip(self.depths, embeddings, strict=True)
+        return [derived(partial(self._standardised, state), table) for state, table in pairs]
 
     def outliers(
         self, embeddings: Embeddings, labels: np.ndarray, groups: np.ndarray
     ) -> np.ndarray:
         """True for the few rows that are far from all others at some exit, or have no length."""
         lonely = np.column_stack([outliers.loneliness(x, groups) for x in self._scale(embeddings)])
-        lengths = np.column_stack([_log_length(each) for each in embeddings])
+        lengths = np.column_stack(list(map(_lengths, embeddings)))
         odd = (abs(lengths - np.median(lengths, axis=0)) > _FAR_LENGTH).any(1)
         odd &= odd.mean() < outliers.MOST_SHARE
         return odd | outliers.far_out(lonely, labels, groups, _FAR_NEIGHBOURS)
@@ -148,10 +158,10 @@ class SolvedExits(nnx.Module):
         if not (exact := len(labels) <= exact_up_to):
             stored = _inducing(groups, exact_up_to // 2, np.random.default_rng(7))
 
-        def solve(x: np.ndarray, predicting: bool = True) -> regression.Solution:
+        def solve(x: Any, predicting: bool = True) -> regression.Solution:
             y, columns = (labels, classes) if predicting else (0 * labels, 1)
             if exact:
-                return regression.solve_exactly(x, y, columns, groups, ridge)
+                return regression.solve_exactly(x[:], y, columns, groups, ridge)
             return regression.solve_through(stored, x, y, columns, groups, ridge)
 
         best, shares = solve(scaled[-1]), _ALONE
@@ -161,12 +171,13 @@ class SolvedExits(nnx.Module):
                 best, shares = joined, _TOGETHER
             del joined
         gaps, last = np.empty((len(labels), len(scaled)), np.float32), _joined(scaled, shares[1])
-        last = unit(last) if self._goes_by_direction(last.shape[1]) else last
+        last = derived(unit, last) if self._goes_by_direction(last.shape[1]) else last
         for depth, x in enumerate([*scaled[:-1], last]):
             solution = solve(x, predicting=False)
             self.depths[depth].put(points=scaled[depth][stored], root=solution.root)
             gaps[:, depth] = -np.log1p(-solution.left_out_variance.clip(0, 1 - 1e-15))
-        tokens, length = self.directions(embeddings[-1][:, 0]), _log_length(embeddings[-1])
+        tokens = derived(lambda x: self.directions(x[:, 0]), embeddings[-1])
+        length = _lengths(embeddings[-1])
         distances, places = outliers.nearest_of_others(
             tokens, stored, groups, self.constants.neighbours
         )
@@ -223,7 +234,7 @@ class SolvedExits(nnx.Module):
 
     def __call__(self, embeddings: Embeddings) -> tuple[Findings, Array]:
         """Also return each exit's remoteness."""
-        xs, gaps = self._standardised(embeddings), []
+        xs, gaps = list(map(self._standardised, self.depths, embeddings)), []
         exits = [_Products.of(x, s["points"]) for s, x in zip(self.depths, xs, strict=True)]
         for_mean, last = (_joined_products(exits, self.head["shares"][row]) for row in (0, 1))
         if self._goes_by_direction(sum(x.shape[1] for x in xs[-2:])):

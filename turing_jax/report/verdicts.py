@@ -32,6 +32,8 @@ def columns_of(chunk: Any, class_names: list[Any], reason: bool, top: int) -> Co
         columns[f"top{rank + 1}_probability"] = probabilities.tolist()
     if chunk.nearest is not None:
         columns["nearest"] = chunk.nearest.tolist()
+    if chunk.embedding is not None:
+        columns["embedding"] = chunk.embedding.tolist()
     return columns
 
 

@@ -58,14 +58,19 @@ def share(text: str) -> float:
 
 
 def usable_cores() -> int:
+    """XLA sizes its own threads by NPROC, if that is set."""
+    if (allowed := os.getenv("NPROC", "")).isdigit():
+        return max(1, int(allowed))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def tune(*, device_per_core: bool) -> None:
+def tune(*, device_per_core: bool, cpu_only: bool = False) -> None:
     """Call before JAX first computes. The user's own JAX settings win."""
     keep_freed_memory()
     import jax
 
+    if cpu_only:  # so that the accelerators stay free for other processes
+        jax.config.update("jax_platforms", "cpu")
     if not jax.config.values["jax_compilation_cache_dir"] and (cache := private_cache()):
         jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

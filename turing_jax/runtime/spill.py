@@ -1,11 +1,16 @@
-"""A table that moves to disk once it is large, such as one of every image by every class."""
+"""Tables that are too large to hold: on disk, or computed as they are read.
+
+A memory map would not do, since the pages that it touches count as the process's memory.
+"""
 
 import copy
 import io
+import math
+import os
 import tempfile
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
 import numpy as np
 
@@ -16,10 +21,7 @@ _NUMBERS_AT_ONCE, _ROWS_AT_ONCE = 2**22, 1024
 
 
 class Spilled:
-    """Rows of float32. `table[rows]` is a view of those rows, and `np.asarray` reads a view.
-
-    A memory map would not do, since the pages that it touches count as the process's memory.
-    """
+    """Rows of float32. `table[rows]` is a view of those rows, and `np.asarray` reads a view."""
 
     dtype = np.dtype(np.float32)
 
@@ -44,7 +46,7 @@ class Spilled:
         view.rows, view.whole = self.rows[rows], self  # which keeps the file open
         return view
 
-    def __setitem__(self, rows: slice | np.ndarray, values: np.ndarray) -> None:
+    def __setitem__(self, rows: slice | np.ndarray, values: Any) -> None:
         for row, numbers in zip(self.rows[rows], values, strict=True):
             self.file.seek(4 * self.columns * int(row))
             self.file.write(numbers.astype(np.float32).tobytes())
@@ -57,9 +59,52 @@ class Spilled:
         return values.astype(dtype or np.float32, copy=False)
 
 
-def in_pieces(table: Spilled | np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+class FileRows:
+    """uint8 arrays of one shape, end to end in a file. `table[rows]` reads those."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, file: IO[bytes], shape: tuple[int, ...]) -> None:
+        """The rows are the last thing in `file`, which may be closed or deleted afterwards."""
+        self.shape, self.row_bytes = shape, math.prod(shape[1:])
+        self.descriptor = os.dup(file.fileno())
+        self.start = os.fstat(self.descriptor).st_size - math.prod(shape)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        rows = np.arange(len(self))[rows] if isinstance(rows, slice) else np.asarray(rows)
+        found = np.empty((rows.size, self.row_bytes), np.uint8)
+        for row, into in zip(rows.ravel().tolist(), found, strict=True):
+            os.preadv(self.descriptor, [into], self.start + row * self.row_bytes)
+        return found.reshape(*rows.shape, *self.shape[1:])
+
+
+class Derived:
+    """A function of the rows of some tables, which is applied to the rows that are read."""
+
+    def __init__(self, function: Callable[..., np.ndarray], *tables: Any) -> None:
+        self.function, self.tables = function, tables
+        self.shape = (len(tables[0]), *self[:1].shape[1:])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        return self.function(*(np.asarray(table[rows]) for table in self.tables))
+
+
+def derived(function: Callable[..., np.ndarray], *tables: Any) -> Any:
+    """A small result is computed once, and kept."""
+    table = Derived(function, *tables)
+    return table if 4 * math.prod(table.shape) > _MOST_BYTES_IN_MEMORY else table[:]
+
+
+def in_pieces(table: Any) -> Iterator[tuple[slice, np.ndarray]]:
     """Read a table from top to bottom, a few megabytes at a time."""
-    step = max(1, min(_ROWS_AT_ONCE, _NUMBERS_AT_ONCE // table.shape[1]))
+    step = max(1, min(_ROWS_AT_ONCE, _NUMBERS_AT_ONCE // math.prod(table.shape[1:])))
     for start in range(0, len(table), step):
         rows = slice(start, start + step)
         yield rows, np.asarray(table[rows])

@@ -24,6 +24,7 @@ from turing_jax.models.backbones import backbone_of, build_backbone, load_weight
 from turing_jax.models.state import Preparable, arrays_digest, set_mode
 from turing_jax.runtime.devices import local_mesh, on_cpu
 from turing_jax.runtime.precision import in_bfloat16
+from turing_jax.runtime.spill import Spilled
 from turing_jax.runtime.storage import digest
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.inference import Pass
@@ -32,7 +33,7 @@ Encode = Callable[[Samples, str], Images]  # the text names a progress bar
 
 _EXITS = 4
 # More would no longer fit a core's cache.
-_IMAGES_PER_CORE = 2
+_PIXELS_PER_CORE = 2 * 224**2
 
 
 class Encoder(nnx.Module):
@@ -87,7 +88,8 @@ class FrozenBackbone(Encoder):
         load_weights(config, [self.backbone])
 
     def batch_size(self, wanted: int) -> int:
-        return min(wanted, _IMAGES_PER_CORE * max(2, local_mesh().size)) if on_cpu() else wanted
+        each = max(2, _PIXELS_PER_CORE // math.prod(self.shape[:2]))
+        return min(wanted, each * max(2, local_mesh().size)) if on_cpu() else wanted
 
     def for_samples(self, batch_size: int, owner: Path | None = None) -> Encode:
         run = Pass(self, ["embedding"], self.batch_size(batch_size), local_mesh())
@@ -98,7 +100,7 @@ class FrozenBackbone(Encoder):
         key, size = digest((facts, weights)), sum(map(math.prod, self.shapes))
 
         def cached(samples: Samples, label: str) -> Images:
-            hashes, found = samples.hashes.tolist(), np.empty((len(samples), size), np.float32)
+            hashes, found = samples.hashes.tolist(), Spilled(len(samples), size)
             root = samples.root
             owners = [root / name for name in samples.names] if root else [owner] * len(samples)
             with cache.embeddings(key) as store:
@@ -111,7 +113,7 @@ class FrozenBackbone(Encoder):
                         store.put(hashes[row], owners[row], values)
                     store.table.commit()
                 for row, each in enumerate(hashes):
-                    found[row] = store.get(each, owners[row])
+                    found[row : row + 1] = [store.get(each, owners[row])]
             return Images(found)
 
         def encode(samples: Samples, label: str) -> Images:

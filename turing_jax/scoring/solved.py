@@ -20,7 +20,7 @@ from turing_jax.posthoc import fused, scores
 from turing_jax.posthoc.held import Held
 from turing_jax.posthoc.solved_exits import Embeddings, SolvedExits
 from turing_jax.posthoc.verdict import SCORE
-from turing_jax.runtime.spill import in_pieces
+from turing_jax.runtime.spill import derived, in_pieces
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.head import DETECTORS_INPUT, RAW_OUTPUTS, Fitting, Head
 from turing_jax.scoring.inference import Batch, gathered
@@ -66,6 +66,12 @@ class Solved(Head):
         spans = zip(ends, ends[1:], self.shapes, strict=False)
         return [joined[:, a:b].reshape(joined.shape[0], *shape) for a, b, shape in spans]
 
+    def _tables(self, joined: Images) -> Embeddings:
+        """Like `split`, of a set that may be too large to hold."""
+        return [
+            derived(lambda x, at=at: self.split(x)[at], joined) for at in range(len(self.shapes))
+        ]
+
     def _features(self, joined: Any) -> Any:
         """What the detectors read: the last exit, its parts on one scale."""
         last = self.split(joined)[-1]
@@ -92,10 +98,10 @@ class Solved(Head):
             **given,
         }
 
-    def _solve(self, x: np.ndarray, samples: Samples, fitting: Fitting) -> Held:
+    def _solve(self, x: Images, samples: Samples, fitting: Fitting) -> Held:
         groups = np.unique(samples.groups, return_inverse=True)[1]
         findings, remoteness = self.exits.fit(
-            self.split(x), samples.labels, groups, **fitting.config.solved
+            self._tables(x), samples.labels, groups, **fitting.config.solved
         )
         pieces = (
             (rows, _own_scores(logits, remoteness[rows]))
@@ -103,7 +109,7 @@ class Solved(Head):
         )
         return Held(findings, samples, gathered(pieces, len(samples)))
 
-    def _gates(self, x: np.ndarray, samples: Samples, fitting: Fitting) -> np.ndarray | None:
+    def _gates(self, x: Images, samples: Samples, fitting: Fitting) -> np.ndarray | None:
         """Change a few pictures, and see what exits that were solved without them make of that."""
         # By their hashes, so that nearly the same ones are chosen after pictures are added.
         order = np.argsort(samples.hashes)
@@ -114,7 +120,7 @@ class Solved(Head):
         probes = probes[:_PROBES]
         rest = order[~np.isin(samples.groups[order], samples.groups[probes])][:_MOST_FOR_GATES]
         twin = nnx.clone(self)
-        held = twin._solve(x[rest], samples.select(rest), fitting)
+        held = twin._solve(x.select(rest), samples.select(rest), fitting)
         scales, ordinary = fused.fit_scales(held.findings.raw_evidence, held.samples.groups)
         changes = HARMLESS + RUINOUS
         pixels = np.concatenate([changed(samples.images[probes], *change) for change in changes])
@@ -134,11 +140,13 @@ class Solved(Head):
                 f"a false-alarm rate needs {_FEWEST_SAMPLES} or more distinct training images, in "
                 f"two or more groups, and there are {distinct} in {groups}"
             )
-        x = fitting.encode(samples, "training")[:]
-        far = self.exits.outliers(self.split(x), samples.labels, samples.groups) & ~samples.vouched
+        x = fitting.encode(samples, "training")
+        far = (
+            self.exits.outliers(self._tables(x), samples.labels, samples.groups) & ~samples.vouched
+        )
         lost = len(set(samples.groups[far]))
         if lost:
-            x, samples = x[~far], dataset.ledger.without(samples, far, "training", "outlier")
+            x, samples = x.select(~far), dataset.ledger.without(samples, far, "training", "outlier")
         gates, held = self._gates(x, samples, fitting), self._solve(x, samples, fitting)
         exits = [held.outputs[f"{SCORE}exit{number + 1}"] for number in range(len(self.shapes))]
         remoteness = np.column_stack(exits)

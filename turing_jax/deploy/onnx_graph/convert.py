@@ -68,9 +68,29 @@ def emit(
     return list(zip(_emit(graph, traced, [x]), traced.out_avals, strict=True))
 
 
-def declare(name: str, dtype: Any, row_shape: Sequence[int | str]) -> Any:
+def emit_in_int8(
+    graph: Graph, function: Callable[[jax.Array], Any], x: str, like: jax.ShapeDtypeStruct
+) -> tuple[str, Any]:
+    """The same for a function with one result. Rows go through it one at a time: the order of a
+    float sum can depend on the batch, and rounding to 8 bits would blow that up."""
+    body = Graph("row", in_int8=True)
+    ((result, form),) = emit(body, function, "row", like)
+    given, found = (
+        declare("row", like.dtype, like.shape, 1),
+        declare(result, form.dtype, form.shape[1:], 1),
+    )
+    inner = helper.make_graph(body.nodes, "row", [given], [found], list(body.initializers.values()))
+    rows = graph.op(
+        "Scan", graph.op("Unsqueeze", x, graph.integers([1])), body=inner, num_scan_inputs=1
+    )
+    return graph.reshape(rows, form.shape), form
+
+
+def declare(
+    name: str, dtype: Any, row_shape: Sequence[int | str], rows: int | str = "batch"
+) -> Any:
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    return helper.make_tensor_value_info(name, kind, ["batch", *row_shape])
+    return helper.make_tensor_value_info(name, kind, [rows, *row_shape])
 
 
 def finish(graph: Graph, given: Any, outputs: dict[str, tuple[str, Any]]) -> onnx.ModelProto:
@@ -80,7 +100,9 @@ def finish(graph: Graph, given: Any, outputs: dict[str, tuple[str, Any]]) -> onn
         graph.nodes.append(helper.make_node("Identity", [result], [name]))
         declared.append(declare(name, like.dtype, like.shape[1:]))
     return helper.make_model(
-        helper.make_graph(graph.nodes, "turing_jax", [given], declared, graph.initializers),
+        helper.make_graph(
+            graph.nodes, "turing_jax", [given], declared, list(graph.initializers.values())
+        ),
         producer_name="turing_jax",
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,

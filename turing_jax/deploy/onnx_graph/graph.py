@@ -16,20 +16,23 @@ def follows_batch(size: int) -> bool:
 
 
 class Graph:
-    def __init__(self, batched_input: str) -> None:
+    def __init__(self, batched_input: str, in_int8: bool = False) -> None:
         self.nodes: list[Any] = []
-        self.initializers: list[Any] = []
+        self.initializers: dict[str, Any] = {}
+        self.in_int8 = in_int8  # whether the products of rows and a kernel are
+        self.rounded: dict[str, tuple[str, str]] = {}
+        self.prefix = batched_input  # a graph within another may share no name with it
         self.batch = self.op("Shape", batched_input, end=1)
 
     def op(self, kind: str, *inputs: str, outputs: int = 1, **attributes: Any) -> str:
         """Add a node, and return the name of its first output."""
-        names = [f"{kind}_{len(self.nodes)}_{index}" for index in range(outputs)]
+        names = [f"{self.prefix}_{kind}_{len(self.nodes)}_{index}" for index in range(outputs)]
         self.nodes.append(helper.make_node(kind, inputs, names, **attributes))
         return names[0]
 
     def constant(self, value: Any, dtype: Any = None) -> str:
-        name = f"constant_{len(self.initializers)}"
-        self.initializers.append(numpy_helper.from_array(np.asarray(value, dtype), name))
+        name = f"{self.prefix}_constant_{len(self.initializers)}"
+        self.initializers[name] = numpy_helper.from_array(np.asarray(value, dtype), name)
         return name
 
     def integers(self, values: Sequence[int]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from turing_jax.deploy.onnx_graph import int8
 from turing_jax.deploy.onnx_graph.graph import Graph, follows_batch
 from turing_jax.errors import TuringError
 
@@ -61,6 +62,8 @@ def _dot(graph: Graph, eq: Equation, a: str, b: str) -> str:
     (summed_a, summed_b), (batch_a, batch_b) = eq.params["dimension_numbers"]
     rank_a, rank_b = (variable.aval.ndim for variable in eq.invars)
     if (tuple(summed_a), tuple(summed_b), rank_b) == ((rank_a - 1,), (0,), 2) and not batch_a:
+        if graph.in_int8 and rank_a == 2 and b in graph.initializers:
+            return int8.product(graph, a, b)
         return graph.op("MatMul", a, b)
     left = list(string.ascii_lowercase[:rank_a])
     right = list(string.ascii_lowercase[rank_a : rank_a + rank_b])
