@@ -65,4 +65,5 @@ def small_vit(tmp_path_factory):
     """Settings that shrink `photos` to a narrow ViT with random weights, on four patches."""
     path = tmp_path_factory.mktemp("vit") / "model.safetensors"
     save_file(vit_weights(), path)
-    return {"model.pretrained": str(path), "model.width": 64, "data.image_size": 28}
+    small = {"model.pretrained": str(path), "model.width": 64, "data.image_size": 28}
+    return small | {"model.dtype": "float32"}  # on any processor; test_precisions.py has the others

@@ -8,6 +8,7 @@ from sklearn.datasets import load_sample_images
 
 from tests.helpers import noise, save_pictures, scenes, tiny
 from turing_jax import TuringError
+from turing_jax.data import copies
 from turing_jax.data.arrays import array_source
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import as_labels
@@ -177,3 +178,20 @@ def test_labels_of_object_dtype():
     for missing in (None, float("nan")):
         with pytest.raises(TuringError, match=f"no label at row 1, only {missing}"):
             as_labels(["cat", missing], 2, "y")
+
+
+def test_cells_find_the_copies_that_all_pairs_find_with_work_in_proportion(monkeypatch):
+    monkeypatch.setattr(copies, "_MOST_FOR_ALL_PAIRS", 500)
+    monkeypatch.setattr(copies, "_MOST_IN_A_CELL", 128)
+    monkeypatch.setattr(copies, "MOST_WITHOUT_CELLS", 2000)
+    rng, labels = np.random.default_rng(0), np.zeros(4000)
+    x = rng.standard_normal((4000, 64))
+    # Pairs, and a video that is larger than a cell.
+    expected = np.r_[np.arange(3500), 1 + np.arange(200), np.zeros(300, int)]
+    x = x[expected] + 0.05 * rng.standard_normal(x.shape)
+    np.testing.assert_array_equal(copies.near_copies(x, labels, 2.0), expected)
+    assert sum(len(cell) ** 2 for cell in copies._cells(x)) <= 6 * 128 * len(x)
+    later = copies.near_copies(x[:3700], labels[:3700], 2.0, start=3500)
+    np.testing.assert_array_equal(later, expected[:3700])
+    # A run that began before there were cells goes on with the split that it had.
+    np.testing.assert_array_equal(copies.near_copies(x, labels, 2.0, by_cells=False), range(4000))

@@ -116,3 +116,27 @@ def test_the_documented_snippet_on_a_turned_photo_and_a_grey_model(tiny_run, tmp
         assert (theirs["index"], theirs["flagged"]) == (ours.class_index, ours.flagged)
         (decision,) = theirs["session"].run(["decision"], {"pixels": theirs["pixels"]})
         assert decision.tolist() == ours.decision.tolist()
+
+
+@pytest.mark.parametrize("framing", ["crop", "stretch"])
+@pytest.mark.parametrize("given", [(50, 37, 3), (9, 70, 1), (16, 16, 3), (31, 40, 3)])
+def test_the_graph_frames_as_published_classifiers_do(framing, given):
+    rule = Preprocessing((16, 16, 3), "bicubic", framing=framing, short_side=19)
+    x, nodes = noise(2, given) // 2 + 64, graph.Graph("x")
+    expected = np.stack([rule(image) for image in x])
+    found = run(nodes, fit_pixels(nodes, "x", rule, False), expected, x, "hwc")
+    assert np.abs(found - expected.astype(int)).max() <= 1 and (found == expected).mean() > 0.7
+
+
+def test_an_int8_product_is_near_for_rows_of_any_size_and_sign():
+    rng, nodes = np.random.default_rng(0), graph.Graph("x")
+    kernel, x = (
+        rng.standard_normal((256, 40), np.float32),
+        rng.standard_normal((5, 256), np.float32),
+    )
+    x = np.stack([1e4 * x[0], 1e-4 * x[1], abs(x[2]), -abs(x[3]), 0 * x[4]])
+    like = jax.ShapeDtypeStruct((256,), x.dtype)
+    found = run(nodes, *convert.emit_in_int8(nodes, lambda x: x @ kernel, "x", like), x, [256])
+    exact = np.float64(x) @ kernel
+    errors = np.linalg.norm(found - exact, axis=1) / (np.linalg.norm(exact, axis=1) + 1e-9)
+    assert errors.max() < 0.03 and errors[:4].min() > 0.003

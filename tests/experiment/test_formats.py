@@ -31,11 +31,11 @@ from turing_jax.training.checkpoints import Checkpoints
 @pytest.mark.parametrize(
     ("name", "damage", "words"),
     [
-        ("model/model.json", lambda b: b.replace(b'version": 6', b'version": 99'), "newer than"),
+        ("model/model.json", lambda b: b.replace(b'version": 7', b'version": 99'), "newer than"),
         ("model/model.json", lambda b: b[:50], "model.json is damaged"),
         ("model/model.json", lambda b: b.replace(b'"seed": 0', b'"seed": 1'), "is damaged"),
         ("model/weights.safetensors", lambda b: b[:-1] + b"x", "safetensors is damaged"),
-        ("config.json", lambda b: b.replace(b'version": 6', b'version": 99'), "newer than"),
+        ("config.json", lambda b: b.replace(b'version": 7', b'version": 99'), "newer than"),
         ("config.json", lambda b: b"[]", "config.json is damaged"),
     ],
 )
@@ -221,4 +221,12 @@ def test_a_stored_model_of_version_6_still_proves_no_rate_for_its_added_class():
     assert model.id == json.loads((folder / "model/model.json").read_text())["id"]
     with pytest.warns(UserWarning, match="no fair sample"):
         found = model.predict(digits()[0][:40], coverage=0.8, error_rate=0.1)
+    assert_same_answers(found, arrays_in(folder / "expected.npz"))
+
+
+def test_a_stored_published_classifier_of_version_7_keeps_its_crop_and_its_verdicts():
+    folder = ROOT / "tests/fixtures/published_v7"
+    model = turing_jax.load(folder)
+    assert model.id == json.loads((folder / "model/model.json").read_text())["id"]
+    found = model.predict(digits()[0][:40].repeat(2, 2))
     assert_same_answers(found, arrays_in(folder / "expected.npz"))

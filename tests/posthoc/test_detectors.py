@@ -1,5 +1,7 @@
 """Each detector against its paper's formula, in float64."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,9 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import entropy
 from sklearn.preprocessing import normalize
 
+from tests.helpers import digits, documented, tiny
+from turing_jax import TuringError, experiment, fit_detector, load
+from turing_jax.data.dataset import load_dataset
 from turing_jax.posthoc.detectors import DETECTORS
 from turing_jax.posthoc.detectors.base import Setup
 
@@ -77,6 +82,7 @@ FORMULAS = {
     "max_logit": lambda: -head(X).max(1),
     "gen": lambda: ((P * (1 - P)) ** 0.1).sum(1),
     "kl_matching": kl_matching,
+    "mahalanobis": lambda: mahalanobis(TRAIN, LABELS, X),
     "relative_mahalanobis": lambda: (
         mahalanobis(TRAIN, LABELS, X) - mahalanobis(TRAIN, 0 * LABELS, X)
     ),
@@ -107,3 +113,77 @@ def test_a_detector_fitted_in_batches_gives_its_formula(name):
         lambda state, batch: detector.score(state, batch | {"head": lambda x: x @ W + B[None]})
     )
     np.testing.assert_allclose(score(state, batch_of(X)), FORMULAS[name](), rtol=2e-3, atol=1e-3)
+
+
+ARRAYS = {"features": TRAIN, "logits": head(TRAIN), "labels": LABELS}
+PLAIN = {"energy": lambda: energy(X), "msp": lambda: 1 - P.max(1), "entropy": lambda: entropy(P.T)}
+
+
+@pytest.mark.parametrize("name", FORMULAS | PLAIN)
+def test_a_detector_on_a_users_arrays_gives_its_formula_also_once_pickled(name):
+    detector = fit_detector(name, **ARRAYS, weights=W, bias=B)
+    found = detector.score(features=X, logits=head(X))
+    np.testing.assert_allclose(found, (FORMULAS | PLAIN)[name](), rtol=2e-3, atol=1e-3)
+    assert "_compiled" not in vars(pickle.loads(pickle.dumps(detector)))
+
+
+def test_batches_that_are_read_once_draw_the_same_bank(capsys):
+    batches = ({k: v[at : at + 70] for k, v in ARRAYS.items()} for at in range(0, 600, 70))
+    whole, cut = (
+        fit_detector("knn", **ARRAYS, bank_size=50),
+        fit_detector("knn", batches, bank_size=50),
+    )
+    np.testing.assert_array_equal(cut.state["bank"], whole.state["bank"])
+    assert "keeps 50 of the 600 rows" in capsys.readouterr().err
+    assert cut.score(features=X[:0]).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "words"),
+    [
+        ("mahalanobis", {"features": TRAIN}, "mahalanobis needs labels"),
+        ("she", {"features": TRAIN, "labels": LABELS}, "she needs logits"),
+        ("vim", ARRAYS | {"weights": W}, "vim needs bias"),
+        ("ash", ARRAYS, "ash needs weights and bias"),
+        ("knn", {"logits": head(TRAIN)}, "knn needs features"),
+        ("knn", {}, "needs the features or logits of some training images"),
+        ("vim", ARRAYS | {"weights": W.T, "bias": B}, "with D = 20; PyTorch's need a .T"),
+        ("she", ARRAYS | {"logits": head(X)}, "with N = 600"),
+        ("she", ARRAYS | {"labels": LABELS + 1}, "from 0 to 3"),
+        ("knn", {"features": np.r_[X, X[:1] * np.nan]}, "NaN or infinity, first in row 30"),
+        ("knn", {"feature": X}, "takes no feature"),
+        ("vin", ARRAYS, "did you mean vim"),
+    ],
+)
+def test_what_is_missing_or_wrong_is_named(name, given, words):
+    with pytest.raises(TuringError, match=words):
+        fit_detector(name, **given)
+
+
+def test_what_scoring_lacks_is_named():
+    with pytest.raises(TuringError, match="gen needs logits"):
+        fit_detector("gen").score(features=X)
+    with pytest.raises(TuringError, match="with D = 20"):
+        fit_detector("knn", features=TRAIN).score(features=X[:, :5])
+
+
+def test_the_manuals_example_runs():
+    code = documented("your-classifier.md")[0]
+    assert len(code.splitlines()) <= 15
+    exec(code, names := {})
+    assert names["auroc"] > 0.8
+
+
+@pytest.mark.slow
+def test_arrays_give_the_scores_that_a_run_gives(tmp_path):
+    config = tiny({"method": "dnn", "posthoc.detectors": "all", "posthoc.bank_size": 300})
+    experiment.run(config, tmp_path)
+    model, train = load(tmp_path), load_dataset(config).train
+    fitted, new = (
+        {key: model.outputs(images)[key] for key in ("features", "logits")}
+        for images in (train.images[:], digits()[0])
+    )
+    layer, expected = model.scorer.head.last_layer(), model.scores(digits()[0])
+    for name in DETECTORS:
+        detector = fit_detector(name, **fitted, **layer, labels=train.labels, bank_size=300)
+        np.testing.assert_allclose(detector.score(**new), expected[name], rtol=2e-3, atol=2e-3)

@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 import turing_jax
+from turing_jax.config import base_config, override
+from turing_jax.data.dataset import load_dataset
+from turing_jax.data.images import Images
+from turing_jax.data.vectors import Vectors
 from turing_jax.runtime import spill
 
 
@@ -43,3 +47,30 @@ def test_a_model_is_the_same_whether_or_not_its_table_fits_in_memory(request):
     found = verdicts()
     for name in ("p_value", "probabilities", "candidates"):
         np.testing.assert_array_equal(getattr(found, name), getattr(expected, name))
+
+
+def test_rows_of_a_file_outlive_it(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 4, 5, 3), np.uint8)
+    np.save(tmp_path / "x.npy", pixels)
+    with (tmp_path / "x.npy").open("rb") as file:
+        table = spill.FileRows(file, pixels.shape)
+    (tmp_path / "x.npy").unlink()
+    for rows in (3, slice(2, None, 3), np.array([[8, 0], [1, 1]]), np.arange(0)):
+        np.testing.assert_array_equal(table[rows], pixels[rows])
+
+
+def test_solving_never_reads_a_large_table_whole(on_disk, monkeypatch):
+    rng, labels, read = np.random.default_rng(0), np.arange(900) % 3, []
+    x, item = (
+        rng.standard_normal((3, 40))[labels] + rng.standard_normal((900, 40)),
+        Images.__getitem__,
+    )
+    scorer = turing_jax.fit_features(x[:30], labels[:30]).scorer
+    config = override(base_config(), {"method": "solved", "solved.exact_up_to": 100})
+    dataset = load_dataset(config, Vectors.source(x, labels))
+    for name in ("regression._AT_ONCE", "outliers._AT_ONCE", "outliers._MOST_COMPARED"):
+        monkeypatch.setattr(f"turing_jax.posthoc.{name}", 64)
+    monkeypatch.setattr(spill, "_NUMBERS_AT_ONCE", 400)
+    monkeypatch.setattr(Images, "__getitem__", lambda *a: read.append(len(item(*a))) or item(*a))
+    held, _ = scorer.fit(dataset, config, lambda samples, _: samples.images)
+    assert (held.findings.prediction == labels).mean() > 0.95 and max(read) < 200

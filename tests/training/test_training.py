@@ -19,7 +19,7 @@ from turing_jax.runtime.devices import make_mesh
 from turing_jax.scoring.description import Description
 from turing_jax.training import checkpoints
 from turing_jax.training.checkpoints import Checkpoints
-from turing_jax.training.feed import Feed
+from turing_jax.training.feed import Feed, evenly
 from turing_jax.training.loop import train
 from turing_jax.training.optimiser import make_schedule
 
@@ -139,3 +139,8 @@ def test_augmentation_by_hand():
     expected[2:6, :2] = 0
     found = Augmentation(True, 2, 4, (0.5,) * 3, (0.25,) * 3)(images, draws)
     np.testing.assert_allclose(found[0], expected, atol=1e-5)
+
+
+def test_dispatches_divide_an_epoch_where_a_fair_size_does():
+    assert [evenly(steps, 32) for steps in (351, 703, 64, 353, 14, 5)] == [27, 19, 32, 32, 14, 32]
+    assert evenly(351, 1) == 1
