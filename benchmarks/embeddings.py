@@ -39,7 +39,7 @@ def largest_difference(name: str, side: int) -> float:
     def pooled(tokens: torch.Tensor) -> list[torch.Tensor]:
         if name.startswith("siglip"):
             tokens = model.post_layernorm(tokens)
-            return [model.head(tokens), tokens.mean(1)]
+            return [tokens.mean(1), model.head(tokens)]
         tokens = model.layernorm(tokens)
         return [tokens[:, 0], tokens[:, 1:].mean(1)]
 

@@ -72,7 +72,7 @@ def _transformer(layout: vit.Layout, repository: str, **normalisation: Any) -> B
 
     return Backbone(
         build,
-        vit.pool_tokens,
+        vit.pool_tokens if layout.class_token else vit.pool_mean_first,
         vit.class_token,
         spatial=False,
         patch=layout.patch,

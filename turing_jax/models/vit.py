@@ -216,5 +216,11 @@ def pool_tokens(stage: Maps) -> Float[Array, "batch 2 width"]:
     return jnp.stack([tokens[:, 0], tokens[:, 1:].mean(1)], axis=1)
 
 
+def pool_mean_first(stage: Maps) -> Float[Array, "batch 2 width"]:
+    """Solved exits seek neighbours by the first part, and SigLIP's pooled token is poor at that."""
+    pooled = pool_tokens(stage)
+    return jnp.concatenate([pooled[:, 1:], pooled[:, :1]], axis=1)
+
+
 def class_token(stage: Maps) -> Float[Array, "batch 1 width"]:
     return stage[:, 0, :1].astype(jnp.float32)
