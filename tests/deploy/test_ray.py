@@ -38,7 +38,9 @@ def assert_same_rows(found, expected):
     assert [list(row) for row in found] == [list(row) for row in expected]
     for ours, theirs in zip(found, expected, strict=True):
         for name, value in theirs.items():
-            assert ours[name] == pytest.approx(value, rel=1e-3, abs=1e-4), name
+            if np.asarray(value).dtype.kind == "f":
+                value = pytest.approx(value, rel=1e-3, abs=1e-4)
+            assert ours[name] == value, name
 
 
 def test_parquet_holds_the_rows_of_json_lines(tiny_run, files, tmp_path, monkeypatch):
