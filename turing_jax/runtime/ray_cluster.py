@@ -64,6 +64,8 @@ def _workers(wanted: int | None) -> Workers:
 @contextlib.contextmanager
 def cluster(address: str, workers: int | None) -> Iterator[Workers]:
     os.environ.update(_private() if address == LOCAL else {})
+    # Ray's core would print an error about arguments that Ray Data itself gives every worker.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     try:
         import ray.data
     except ImportError as error:
