@@ -111,3 +111,23 @@ def test_one_cpu_finishes_with_one_worker_and_refuses_two(tiny_run, files, monke
     assert "room for 1 workers, not 2" in error_line(command(*line, "--workers=2"))
     rows = [json.loads(row) for row in command(*line).stdout.splitlines()]
     assert [bool(row["error"]) for row in rows] == [True] * 2 + [False] * 38
+
+
+@pytest.mark.slow
+def test_a_running_cluster_is_joined_and_left_running(tiny_run, files, tmp_path):
+    line = [TURING, "predict", f"--model={tiny_run}", "--ray", "--format=csv", "39.png"]
+    (tmp_path / "host.py").write_text(f"""
+import subprocess, sys
+from turing_jax.runtime.ray_cluster import LOCAL, cluster
+with cluster(LOCAL, None):
+    import ray
+    address = "--ray-address=" + ray.get_runtime_context().gcs_address
+    subprocess.run([sys.executable, "-m", *{line}, address], cwd="{files}", check=True)
+    print(len(ray.nodes()), "node")
+""")
+    result = command("host", cwd=tmp_path)
+    assert (
+        f"\n39.png,{turing_jax.load(tiny_run).predict([files / '39.png']).prediction[0]},"
+        in result.stdout
+    )
+    assert result.stdout.endswith("1 node\n"), result.stderr

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from sklearn.metrics import roc_auc_score, roc_curve
 
 import turing_jax
-from tests.helpers import arrays_in, digits, noise, scenes, tiny, vit_weights
+from tests.helpers import arrays_in, digits, noise, save_digits, scenes, tiny, vit_weights
 from tests.models.test_vit import reference
 from turing_jax import TuringError, experiment
 from turing_jax.config import load_config, override
@@ -169,3 +169,16 @@ def test_cropping_a_long_strip_enlarges_only_its_middle():
     strip = np.zeros((1, 100_001, 3), np.uint8)
     strip[:, 49_990:50_010] = 200
     assert (Preprocessing((224, 224, 3), framing="crop", short_side=235)(strip) == 200).all()
+
+
+def test_lists_of_ones_own_are_searched_for_copies_and_yield_to_class_folders(lists, tmp_path):
+    root = shutil.copytree(
+        lists.parent.parent / "images_classic", tmp_path / "images_classic"
+    ).parent
+    for role in ("train", "test"):
+        shutil.copy(lists / f"{role}_cifar10.txt", root / f"{role}_mine.txt")
+    dataset = load_dataset(tiny({"data.name": root}))
+    assert dataset.class_names == [0, 1, 2, 3] and dataset.train.sketches is not None
+    save_digits(root, {0: "zero", 1: "one"})
+    shutil.rmtree(root / "images_classic")
+    assert load_dataset(tiny({"data.name": root})).class_names == ["one", "zero"]

@@ -18,6 +18,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
     "imagenet200": _OF_IMAGENET,
     "imagenet": _OF_IMAGENET,
 }
+_OF_IMAGES = ("images_classic", "images_largescale")
 _LINE = re.compile(r"(.+?)\s+(-?[0-9]{1,9})")
 
 
@@ -38,7 +39,15 @@ def _is_a_list(path: Path) -> bool:
 
 
 def has_lists(folder: Path) -> bool:
-    return bool(_training_lists(folder))
+    """Beside class folders, only the lists of a known benchmark count."""
+    found = _training_lists(folder)
+    known = any(_benchmark(path) in GROUPS or path.parent != folder for path in found)
+    others = (path for path in folder.glob("[!.]*/") if path.name not in _OF_IMAGES)
+    return known or bool(found) and not any(others)
+
+
+def _benchmark(training: Path) -> str:
+    return training.stem.removeprefix("train_")
 
 
 def _training_list(folder: Path) -> Path:
@@ -53,12 +62,12 @@ def _training_list(folder: Path) -> Path:
 
 def groups_of(folder: Path) -> dict[str, tuple[str, ...]]:
     """The near and the far sets; nothing, if the benchmark is not one of OpenOOD's."""
-    return GROUPS.get(_training_list(folder).stem.removeprefix("train_"), {})
+    return GROUPS.get(_benchmark(_training_list(folder)), {})
 
 
 def _images_folder(path: Path, first: str) -> Path:
     homes = path.absolute().parents[:3]
-    places = [home / name for home in homes for name in ("", "images_classic", "images_largescale")]
+    places = [home / name for home in homes for name in ("", *_OF_IMAGES)]
     for place in places:
         if (place / first).is_file():
             return place

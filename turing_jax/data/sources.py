@@ -33,7 +33,9 @@ def is_openood(name: str) -> bool:
 
 def is_published(name: str) -> bool:
     """Such a set is taken as it is, with no search for near-copies."""
-    return name in NAMED or name.split(":")[0] in ("tfds", *published.CORRUPTED) or is_openood(name)
+    if is_openood(name):
+        return bool(openood.groups_of(Path(name).expanduser()))
+    return name in NAMED or name.split(":")[0] in ("tfds", *published.CORRUPTED)
 
 
 def open_listing(name: str, hints: Hints) -> Listing:

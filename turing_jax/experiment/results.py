@@ -1,11 +1,13 @@
 """A run's figures, and the files that hold them."""
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from turing_jax.config import needs_of
 from turing_jax.data import openood
 from turing_jax.data.arrays import read_numpy
 from turing_jax.data.dataset import Dataset
@@ -81,6 +83,12 @@ def evaluate(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples
     else:
         inside = judge(tested, "test")
     figures, scores = evaluation.evaluate(judge, inside, tested, job.dataset.class_names, job.ood)
+    if needs_of(job.config).published and figures["accuracy"] < 1 / len(set(tested.labels)):
+        warnings.warn(
+            "the classifier is right less often than a guess would be, so the labels are probably "
+            "not its own classes' numbers, and the figures mean little",
+            stacklevel=2,
+        )
     if is_openood(job.config.data.name):
         groups = openood.groups_of(local_path(job.config.data.name))
         figures["openood"] = evaluation.group_means(figures["ood"], groups)
