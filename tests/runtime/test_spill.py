@@ -55,8 +55,10 @@ def test_rows_of_a_file_outlive_it(tmp_path):
     with (tmp_path / "x.npy").open("rb") as file:
         table = spill.FileRows(file, pixels.shape)
     (tmp_path / "x.npy").unlink()
-    for rows in (3, slice(2, None, 3), np.array([[8, 0], [1, 1]]), np.arange(0)):
+    for rows in (3, -1, slice(2, None, 3), np.array([[8, 0], [1, 1]]), np.arange(0)):
         np.testing.assert_array_equal(table[rows], pixels[rows])
+    with pytest.raises(IndexError):
+        table[9]
 
 
 def test_solving_never_reads_a_large_table_whole(on_disk, monkeypatch):

@@ -66,7 +66,7 @@ class FileRows:
 
     def __init__(self, file: IO[bytes], shape: tuple[int, ...]) -> None:
         """The rows are the last thing in `file`, which may be closed or deleted afterwards."""
-        self.shape, self.row_bytes = shape, math.prod(shape[1:])
+        self.shape, self.rows, self.row_bytes = shape, np.arange(shape[0]), math.prod(shape[1:])
         self.descriptor = os.dup(file.fileno())
         self.start = os.fstat(self.descriptor).st_size - math.prod(shape)
         weakref.finalize(self, os.close, self.descriptor)
@@ -75,7 +75,7 @@ class FileRows:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> np.ndarray:
-        rows = np.arange(len(self))[rows] if isinstance(rows, slice) else np.asarray(rows)
+        rows = np.asarray(self.rows[rows])
         found = np.empty((rows.size, self.row_bytes), np.uint8)
         for row, into in zip(rows.ravel().tolist(), found, strict=True):
             os.preadv(self.descriptor, [into], self.start + row * self.row_bytes)
