@@ -60,10 +60,12 @@ def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
         decoded.clear()
         return cache.pictures(tmp_path, paths, pictures.Preprocessing((8, 8, 1)))[0]
 
-    first, expected = read(), [np.asarray(Image.open(path))[..., None] for path in paths]
+    expected = [np.asarray(Image.open(path))[..., None] for path in paths]
+    read()
     np.testing.assert_array_equal(read(), expected)
     assert not decoded
-    with open(first.filename, "r+b") as file:
+    folder = cache._entry("pictures", (tmp_path, pictures.Preprocessing((8, 8, 1))))
+    with open(folder / "pixels.npy", "r+b") as file:
         file.seek(-20, os.SEEK_END)
         file.write(b"x" * 20)
     np.testing.assert_array_equal(read(), expected)

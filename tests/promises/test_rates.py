@@ -216,7 +216,7 @@ def test_left_out_findings_are_those_of_a_fit_without_the_group():
         each = SolvedExits(2, 3, True, Constants())
         # The centre and the scale are of all the rows, as they are when one is left out.
         each._scale(exits)
-        each._scale = each._standardised
+        each._scale = lambda tables: list(map(each._standardised, each.depths, tables))
         return each, each.fit(
             [e[rows] for e in exits], labels[rows], groups[rows], ridge=0.03, exact_up_to=4000
         )
