@@ -55,11 +55,12 @@ def identified(model: Contents, samples: Samples, role: str) -> Samples:
     if samples.labels is not None:
         names = [composed(str(n)) for n in samples.labels.tolist()]
         places = {name: at for at, name in enumerate(classes)}
-        matched = among(set(names), set(classes))
-        if needs_of(model.description.config).published:
-            matched = of_a_classifier(names, classes)
         if role == "test" and not classes[1:]:
             matched = good_among(names, classes[0])
+        elif needs_of(model.description.config).published:
+            matched = of_a_classifier(names, classes)
+        else:
+            matched = among(set(names), set(classes))
         index = {name: places[known] for name, known in matched.items()}
         samples = samples.but(
             labels=np.array([index.get(name, UNKNOWN) for name in names]), kinds=np.array(names)

@@ -1,6 +1,7 @@
 """A run's model with 8-bit weights: solved and calibrated anew, through the exported graph."""
 
 import os
+import warnings
 from typing import Any
 
 from turing_jax.config import needs_of
@@ -12,7 +13,6 @@ from turing_jax.errors import TuringError
 from turing_jax.experiment import results, stages
 from turing_jax.experiment.run_folder import RunFolder, read_run
 from turing_jax.models.backbones import backbone_of
-from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import local_path, read_json
 
 
@@ -44,6 +44,6 @@ def export_int8(
     outcome = stages.fitted(job, encoding=int8_encoding)
     limits = thresholds(outcome.model.scorer.verdict, len(model.class_names), *rates)
     for text in limits.notes:
-        note(text)
+        warnings.warn(text, stacklevel=2)
     export_onnx(outcome.model, local_path(path), limits, any_size, portable, int8=True)
     return results.evaluate(job, outcome)[0]

@@ -18,7 +18,6 @@ from turing_jax.methods.base import Method
 from turing_jax.models.backbones import load_weights, weights_name
 from turing_jax.models.classifiers import load_head
 from turing_jax.models.state import Fitted, fold, set_arrays, variables
-from turing_jax.models.weight_files import read_weights
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
 from turing_jax.runtime.process import note
 from turing_jax.scoring.description import Description
@@ -85,9 +84,9 @@ def _from_snapshot(job: Job, snapshot: Snapshot) -> Method:
 
 
 def _as_published(description: Description) -> Method:
-    method, weights = description.build_method(), read_weights(weights_name(description.config))
+    method, name = description.build_method(), weights_name(description.config)
     load_weights(description.config, [method.backbone])
-    load_head(method.head.output, weights)  # type: ignore[attr-defined]
+    load_head(method.head.output, name)  # type: ignore[attr-defined]
     return method
 
 

@@ -4,35 +4,38 @@ import math
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from turing_jax.errors import TuringError
 from turing_jax.models.layers import Linear
 from turing_jax.models.pretrained import put
-from turing_jax.models.weight_files import PINS, Weights, beside, read_weights
+from turing_jax.models.weight_files import PINS, beside, read_weights
 
 _HEADS = ("fc", "classifier")  # timm's name, and transformers'
 _NAMES_OF_IMAGENET = "google/vit-base-patch16-224"  # timm's repositories have none
 _PILLOWS_FILTERS = {2: "bilinear", 3: "bicubic"}
 
 
-def _head(weights: Weights) -> str:
-    for name in _HEADS:
-        if f"{name}.weight" in weights:
-            return name
+def _last_layer(name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Its kernel, as (features, classes), and its bias."""
+    weights = read_weights(name, _HEADS)
+    for head in _HEADS:
+        if f"{head}.weight" in weights:
+            return weights[f"{head}.weight"].T, weights[f"{head}.bias"]
     raise TuringError(
         "these weights have no classifier; --config=photos fits one on a backbone alone"
     )
 
 
-def load_head(layer: Linear, weights: Weights) -> None:
-    name = _head(weights)
-    put(layer.kernel, weights[f"{name}.weight"].T, name)
-    put(layer.bias, weights[f"{name}.bias"], name)
+def load_head(layer: Linear, name: str) -> None:
+    kernel, bias = _last_layer(name)
+    put(layer.kernel, kernel, "the classifier")
+    put(layer.bias, bias, "the classifier")
 
 
 def class_names(name: str) -> list[Any]:
     """Numbers, if it has none. A name that it has twice gets its number too."""
-    weights, config = read_weights(name), beside(name, "config.json")
-    count = len(weights[f"{_head(weights)}.bias"])
+    count, config = len(_last_layer(name)[1]), beside(name, "config.json")
     if (
         count == 1000
         and config.get("pretrained_cfg", {}).get("tag", "").endswith("in1k")

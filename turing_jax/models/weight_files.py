@@ -93,12 +93,12 @@ def revision_of(name: str) -> str:
     return "" if _is_local(name) else find_weights(name).parent.name
 
 
-def read_weights(name: str) -> Weights:
+def read_weights(name: str, prefixes: tuple[str, ...] = ("",)) -> Weights:
     path = find_weights(name)
     try:
         with safe_open(path, "numpy") as file:
-            wanted = [key for key in file.keys() if not key.startswith(_OF_TEXT)]  # noqa: SIM118
-            return {key: file.get_tensor(key) for key in wanted}
+            wanted = [key for key in file.keys() if key.startswith(prefixes)]  # noqa: SIM118
+            return {key: file.get_tensor(key) for key in wanted if not key.startswith(_OF_TEXT)}
     except (SafetensorError, OSError, TypeError) as error:
         raise TuringError(f"model.pretrained: cannot read {path}: {error}") from error
 

@@ -10,7 +10,7 @@ from turing_jax.posthoc.detectors.mahalanobis import Mahalanobis
 class RelativeMahalanobis(Mahalanobis):
     def fitted(self) -> State:
         whole = self.moments.pooled().fit(shrink=False)
-        return self.moments.fit(shrink=False)._asdict() | {"background": whole.whitener}
+        return {**super().fitted(), "background": whole.whitener}
 
     def score(self, state: State, batch: Batch) -> Scores:
         x, classes = batch["features"], Gaussians(*(state[name] for name in Gaussians._fields))
