@@ -1,6 +1,6 @@
 """What early exit saves for one image at a time, in operations and in time.
 
-  python -m benchmarks.early_exit runs/cifar10_cpu
+  python -m benchmarks.early_exit runs/long/text
 
 The threshold is the lowest that costs the hold-out at most half of the allowed loss of accuracy;
 the other half is left for chance. The figures are of the test images.

@@ -3,7 +3,6 @@
 python -m turing_jax.main --config=cifar10_long --workdir=runs/long
 
 The exits are as the paper's text has them. docs/results.md has the comparison that it is for.
-We have not run it in full.
 """
 
 from turing_jax.config import Config, load_config
