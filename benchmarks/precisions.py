@@ -69,9 +69,10 @@ def main() -> None:
             accuracy = np.mean(found["prediction"][:count] == test.labels)
             auroc = metrics.detection(found[_FUSED][:count], found[_FUSED][count:])["auroc"]
             shares = [f"{each:.1%}" for each in (found["flagged"][:count].mean(), *same)]
-            table.append(
-                [fitted, judged, f"{accuracy:.3f}", f"{auroc:.4f}", *shares, sizes[fitted]]
-            )
+            right = f"{accuracy:.3f}"
+            if len(job.dataset.class_names) == 1:
+                right = shares[1] = "-"
+            table.append([fitted, judged, right, f"{auroc:.4f}", *shares, sizes[fitted]])
     print(f"{count} ordinary test images, and {len(strays)} strays.\n\n{as_markdown(table)}")
 
 
