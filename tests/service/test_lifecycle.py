@@ -1,6 +1,7 @@
 """The server as it starts, fills up, switches, fails and stops."""
 
 import contextlib
+import gc
 import shutil
 import signal
 import socket
@@ -110,6 +111,15 @@ def test_when_the_model_dies_no_request_hangs_and_it_is_unhealthy(model):
     assert all("the model has failed" in each.json()["detail"] for each in answers)
 
 
+@pytest.fixture
+def no_collector():
+    """In an idle server, the collector of cycles may never come."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collector")
 def test_a_switch_drops_no_request_and_frees_the_old_model(tiny_run, tmp_path, capsys):
     folders, done = [tiny_run, tmp_path, tiny_run, OTHER], threading.Event()
 

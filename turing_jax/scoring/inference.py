@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -70,13 +71,14 @@ class Pass:
         prepare: bool = True,
     ) -> None:
         _refuse_if_forked()
-        names = tuple(wanted)
+        # `forward` must not refer to `self`: a cycle would keep a dropped model in memory.
+        names, latest = tuple(wanted), SimpleNamespace()
 
         def forward(arrays: dict[str, jax.Array], inputs: jax.Array) -> dict[str, Any]:
-            outputs = with_arrays(self.merged, arrays)(inputs)
+            outputs = with_arrays(latest.merged, arrays)(inputs)
             return {name: outputs[name] for name in names}
 
-        self.scorer, self.mesh, self.prepare = scorer, mesh, prepare
+        self.scorer, self.mesh, self.prepare, self._latest = scorer, mesh, prepare, latest
         self.batch_size = -(-batch_size // mesh.size) * mesh.size
         self.sizes = [-(-size // mesh.size) * mesh.size for size in small_sizes]
         options = _quick_compilation() if quick else keeping_barriers()
@@ -91,8 +93,8 @@ class Pass:
 
     def refresh(self) -> None:
         """Take up the scorer's present arrays."""
-        self.merged = prepared(self.scorer) if self.prepare else self.scorer
-        self.arrays = replicate(get_arrays(self.merged), self.mesh)
+        self._latest.merged = prepared(self.scorer) if self.prepare else self.scorer
+        self.arrays = replicate(get_arrays(self._latest.merged), self.mesh)
 
     def batches(self, inputs: Images, label: str = "") -> Iterator[tuple[slice, Batch]]:
         """Yield each batch's rows and outputs. A `label` asks for a progress bar."""

@@ -1,7 +1,6 @@
 """What a running server holds: the model in service, its switching, and the requests under way."""
 
 import functools
-import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -61,7 +60,6 @@ class Service:
         except Exception as error:  # Whatever is wrong with the new model, the old one serves on.
             outcome = "failed"
             note(f"warning: the model was not switched: {' '.join(str(error).splitlines())}")
-        gc.collect()  # a compiled pass refers to itself
         heap.release()
         self.monitor.switches.labels(outcome).inc()
 
