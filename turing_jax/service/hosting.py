@@ -18,6 +18,7 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         ws="none",
+        log_config=None,  # its own would close every log handler of the process
         log_level="warning",
         access_log=False,
         proxy_headers=False,
