@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from flax import nnx
 from PIL import Image
 
 import turing_jax
@@ -14,6 +15,7 @@ from turing_jax.data.onnx_resizing import fit_pixels
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.deploy.onnx_graph import convert, graph
 from turing_jax.deploy.onnx_graph.rules import RULES
+from turing_jax.models.vit import Layout, ViT
 
 
 def run(nodes, result, like, x, shape):
@@ -140,3 +142,28 @@ def test_an_int8_product_is_near_for_rows_of_any_size_and_sign():
     exact = np.float64(x) @ kernel
     errors = np.linalg.norm(found - exact, axis=1) / (np.linalg.norm(exact, axis=1) + 1e-9)
     assert errors.max() < 0.03 and errors[:4].min() > 0.003
+
+
+def test_a_large_token_does_not_coarsen_the_others_in_a_narrowing_int8_product():
+    rng, nodes = np.random.default_rng(0), graph.Graph("x")
+    kernel = rng.standard_normal((256, 40), np.float32)
+    x = rng.standard_normal((2, 3, 256), np.float32) * np.float32([[1], [1e3], [1]])
+
+    def product(tokens):
+        return (tokens.reshape(-1, 256) @ kernel).reshape(-1, 3, 40)
+
+    emitted = convert.emit_in_int8(nodes, product, "x", jax.ShapeDtypeStruct((3, 256), x.dtype))
+    exact = np.float64(x) @ kernel
+    errors = np.linalg.norm(run(nodes, *emitted, x, [3, 256]) - exact, axis=-1)
+    assert (errors / np.linalg.norm(exact, axis=-1)).max() < 0.03
+
+
+def test_a_vit_is_exported_with_whole_norms_and_attention(capfd):
+    rng, nodes = np.random.default_rng(0), graph.Graph("x")
+    vit, x = ViT(Layout(128, 1, 4, 0.1), (8, 8, 3), rng), np.float32(noise(3, (8, 8, 3)) / 64)
+    like = jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+    (emitted,) = convert.emit(nodes, lambda x: nnx.clone(vit)(x)["block1"], "x", like)
+    kinds = [node.op_type for node in nodes.nodes]
+    assert (kinds.count("LayerNormalization"), kinds.count("Softmax")) == (3, 1)
+    np.testing.assert_allclose(run(nodes, *emitted, x, like.shape), vit(x)["block1"], atol=1e-5)
+    assert "not used by any node" not in capfd.readouterr().err

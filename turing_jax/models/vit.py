@@ -43,7 +43,9 @@ def _arrays(layer: LayerNorm | Linear) -> tuple[Any, Any]:
     return scale.get_value(), layer.bias.get_value()
 
 
-def _normalised(x: Array, norm: tuple[Array, Array], epsilon: float) -> Array:
+# Jitted, as the attention is, so that an export finds it by name and uses ONNX's faster node.
+@jax.jit
+def _vit_norm(x: Array, norm: tuple[Array, Array], epsilon: float) -> Array:
     wide, (gain, bias) = x.astype(jnp.float32), norm
     wide = wide - wide.mean(-1, keepdims=True)
     wide = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon)
@@ -63,7 +65,8 @@ def _linear(x: Array, kernel: Array, bias: Array) -> Array:
     return _product("...i,io->...o", x, kernel, narrow) + along_channels(bias, x)
 
 
-def _attend(query: Array, key: Array, value: Array, narrow: bool) -> Array:
+@partial(jax.jit, static_argnames="narrow")
+def _vit_attention(query: Array, key: Array, value: Array, narrow: bool) -> Array:
     """Each is (..., tokens, dims)."""
     logits = _product("...qd,...kd->...qk", query / math.sqrt(query.shape[-1]), key, narrow)
     odds = jnp.exp(logits - lax.stop_gradient(logits.max(-1, keepdims=True)))
@@ -83,17 +86,17 @@ def _gelu(x: Array, layout: Layout) -> Array:
 def _block(layers: Mapping[str, Any], tokens: Tokens, layout: Layout) -> Tokens:
     batch, count, width = tokens.shape
     x, heads = tokens.reshape(-1, width), max(1, width // HEAD_WIDTH)
-    normalised = _normalised(x, layers["before"], layout.epsilon)
+    normalised = _vit_norm(x, layers["before"], layout.epsilon)
     parts = [_linear(normalised, *piece) for piece in layers["attend"]]
     whole = len(parts) == 1
     if whole:
         parts = [parts[0][:, start : start + width] for start in (0, width, 2 * width)]
     by_head = [part.reshape(batch, count, heads, -1).transpose(2, 0, 1, 3) for part in parts]
-    attend = partial(_attend, narrow=layers["mix"][0].dtype == jnp.bfloat16)
+    attend = partial(_vit_attention, narrow=layers["mix"][0].dtype == jnp.bfloat16)
     # One head's weights stay in a core's cache.
     mixed = attend(*by_head) if whole else lax.map(lambda head: attend(*head), by_head)
     x = x + _linear(mixed.transpose(1, 2, 0, 3).reshape(x.shape), *layers["mix"])
-    normalised = _normalised(x, layers["after"], layout.epsilon)
+    normalised = _vit_norm(x, layers["after"], layout.epsilon)
     for widen, narrow in zip(layers["widen"], layers["narrow"], strict=True):
         x = x + _linear(_gelu(_linear(normalised, *widen), layout), *narrow)
     return x.reshape(tokens.shape)
@@ -165,7 +168,7 @@ class AttentionPool(nnx.Module):
         x = _product("bhd,dhv->bhv", means, kernel.reshape(width, heads, -1), narrow=False)
         x = x.reshape(batch, width)
         x = _linear(x + along_channels(bias, x), *_arrays(self.mix))
-        hidden = _linear(_normalised(x, _arrays(self.norm), layout.epsilon), *_arrays(self.widen))
+        hidden = _linear(_vit_norm(x, _arrays(self.norm), layout.epsilon), *_arrays(self.widen))
         return x + _linear(_gelu(hidden, layout), *_arrays(self.narrow))
 
 
@@ -191,7 +194,7 @@ class ViT(nnx.Module):
         self.pool = nnx.data(None if layout.class_token else AttentionPool(layout.width, rng))
 
     def _stage(self, tokens: Tokens) -> Tokens:
-        tokens = _normalised(tokens, _arrays(self.norm), self.layout.epsilon)
+        tokens = _vit_norm(tokens, _arrays(self.norm), self.layout.epsilon)
         if not self.pool:
             return tokens
         return jnp.concatenate([self.pool(tokens, self.layout)[:, None], tokens], axis=1)

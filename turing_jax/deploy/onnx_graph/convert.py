@@ -13,7 +13,7 @@ from jax.extend.core import Literal
 from onnx import helper
 
 from turing_jax.deploy.onnx_graph.graph import TRACED_BATCH, Graph
-from turing_jax.deploy.onnx_graph.rules import RULES
+from turing_jax.deploy.onnx_graph.rules import FUNCTIONS, RULES
 from turing_jax.errors import TuringError
 
 _OPSET, _IR_VERSION = 18, 9
@@ -46,8 +46,8 @@ def _emit(graph: Graph, traced: Any, inputs: Sequence[str]) -> list[str]:
     for equation in _needed(jaxpr):
         primitive, arguments = equation.primitive.name, list(map(name_of, equation.invars))
         inner = equation.params.get("call_jaxpr") or equation.params.get("jaxpr")
-        if primitive in RULES:
-            results = RULES[primitive](graph, equation, *arguments)
+        if rule := RULES.get(primitive) or FUNCTIONS.get(equation.params.get("name")):
+            results = rule(graph, equation, *arguments)
             results = [results] if isinstance(results, str) else results
         elif inner is not None and primitive != "scan":
             results = _emit(graph, inner, arguments)

@@ -1,5 +1,6 @@
 """An ONNX graph under construction, whose one free dimension is the batch."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +20,9 @@ class Graph:
     def __init__(self, batched_input: str, in_int8: bool = False) -> None:
         self.nodes: list[Any] = []
         self.initializers: dict[str, Any] = {}
+        self._numbers = itertools.count()
         self.in_int8 = in_int8  # whether the products of rows and a kernel are
-        self.rounded: dict[str, tuple[str, str]] = {}
+        self.rounded: dict[str, str] = {}  # each such kernel's steps
         self.prefix = batched_input  # a graph within another may share no name with it
         self.batch = self.op("Shape", batched_input, end=1)
 
@@ -31,9 +33,13 @@ class Graph:
         return names[0]
 
     def constant(self, value: Any, dtype: Any = None) -> str:
-        name = f"{self.prefix}_constant_{len(self.initializers)}"
+        name = f"{self.prefix}_constant_{next(self._numbers)}"
         self.initializers[name] = numpy_helper.from_array(np.asarray(value, dtype), name)
         return name
+
+    def take(self, constant: str) -> np.ndarray:
+        """Remove a constant, and return its value."""
+        return numpy_helper.to_array(self.initializers.pop(constant))
 
     def integers(self, values: Sequence[int]) -> str:
         return self.constant(list(values), np.int64)

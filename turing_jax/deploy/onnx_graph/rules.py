@@ -1,5 +1,6 @@
 """For each JAX primitive that our networks use, its ONNX nodes."""
 
+import math
 import string
 from collections.abc import Callable
 from typing import Any
@@ -173,6 +174,22 @@ def _iota(graph: Graph, eq: Equation) -> str:
     line = np.arange(shape[axis]).reshape([-1 if at == axis else 1 for at in range(len(shape))])
     return graph.op("Expand", graph.constant(line, eq.params["dtype"]), graph.shape(shape))
 
+
+def _layer_norm(graph: Graph, _: Equation, x: str, gain: str, bias: str, epsilon: str) -> str:
+    return graph.op("LayerNormalization", x, gain, bias, epsilon=float(graph.take(epsilon)))
+
+
+def _attention(graph: Graph, eq: Equation, *inputs: str) -> str:
+    shape = eq.outvars[0].aval.shape
+    # Left with four axes, onnxruntime would transpose the keys itself, which is slow.
+    query, key, value = (graph.reshape(x, [math.prod(shape[:-2]), *shape[-2:]]) for x in inputs)
+    query = graph.op("Mul", query, graph.constant(shape[-1] ** -0.5, np.float32))
+    logits = graph.op("MatMul", query, graph.op("Transpose", key, perm=[0, 2, 1]))
+    return graph.reshape(graph.op("MatMul", graph.op("Softmax", logits, axis=-1), value), shape)
+
+
+# Jitted functions, by name. Their primitives would give the same result, more slowly.
+FUNCTIONS: dict[str, Rule] = {"_vit_norm": _layer_norm, "_vit_attention": _attention}
 
 _SAME_NAME = "sub mul div max min neg abs exp log sqrt cos sin tanh erf pow sign and or not"
 _RENAMED = {
