@@ -11,7 +11,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from benchmarks.workers import Job
-from turing_jax.config import load_config
+from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
 from turing_jax.data.pictures import Preprocessing
@@ -41,9 +41,9 @@ def write_photos(folder: Path, count: int, size: tuple[int, int]) -> list[str]:
     return paths
 
 
-def _model() -> Model:
+def _model(dtype: str = "auto") -> Model:
     """Random weights, under exits solved on noise: their values do not affect the time."""
-    config = load_config("photos")
+    config = override(load_config("photos"), {"model.dtype": dtype})
     row = backbone_of(config)
     reader = Pictures(SHAPE, "bicubic")
     description = Description(config, [*range(6)], reader, row.mean, row.std, config.model.dtype)
@@ -64,9 +64,9 @@ def _warmed(calls: Mapping[str, Callable[[], object]], **facts: object) -> Job:
     return Job(calls, facts)
 
 
-def many(paths: list[str]) -> Job:
+def many(paths: list[str], dtype: str) -> Job:
     tune(device_per_core=True)
-    model, paths = _model(), paths * (1 if on_cpu() else 16)
+    model, paths = _model(dtype), paths * (1 if on_cpu() else 16)
     calls = {"pixels": _noise(len(paths)), "JPEGs": paths}
     bfloat16 = in_bfloat16(model.description.dtype)
     return _warmed(

@@ -73,16 +73,17 @@ def photos(flags: argparse.Namespace) -> Table:
     table = [["photos, DINOv2-small at 224", "library", "images/s", "ours against it"]]
     with tempfile.TemporaryDirectory() as folder:
         paths = write_photos(Path(folder), 8, (1600, 1200))
-        ours = Worker("benchmarks.photo_speed:many", paths)
-        paths, cpu = ours.facts["paths"], ours.facts["cpu"]
-        dtypes = ["float32", *["bfloat16"] * ours.facts["bfloat16"]]
-        torches = [Worker("benchmarks.torch_photos:many", paths, dtype) for dtype in dtypes]
+        ours = Worker("benchmarks.photo_speed:many", paths, "auto")
+        narrow, cpu = ours.facts["bfloat16"], ours.facts["cpu"]
+        others = [Worker("benchmarks.photo_speed:many", paths, "float32")] if narrow else []
+        paths, dtypes = ours.facts["paths"], ["float32", *["bfloat16"] * narrow]
+        others += [Worker("benchmarks.torch_photos:many", paths, dtype) for dtype in dtypes]
         exports = [
             Worker("benchmarks.photo_speed:in_onnxruntime", len(paths), int8)
             for int8 in (False, True)
             if cpu
         ]
-        for call, workers in {"pixels": torches + exports, "JPEGs": torches}.items():
+        for call, workers in {"pixels": others + exports, "JPEGs": others}.items():
             rivals = {each.facts["library"]: partial(each, call) for each in (ours, *workers)}
             timings = compare(rivals, flags.seconds)
             for name in rivals:
@@ -91,7 +92,7 @@ def photos(flags: argparse.Namespace) -> Table:
                     timings.ratio(name, ours.facts["library"]),
                 )
                 table.append([f"from {call}", name, f"{rate:.1f}", ratio])
-    for worker in (ours, *torches, *exports):
+    for worker in (ours, *others, *exports):
         worker.finish()
     return table
 
