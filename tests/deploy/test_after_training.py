@@ -11,6 +11,7 @@ from sklearn import metrics
 import turing_jax
 from tests.helpers import digits, noise, save_digits
 from turing_jax import TuringError
+from turing_jax.deploy.recalibration import seems_to_guess
 from turing_jax.report.batch_summary import BatchSummary
 
 
@@ -65,6 +66,25 @@ def test_another_camera_is_reported_and_then_calibrated_for(model):
     assert model.predict(soft[200:]).flagged.mean() > 0.5
     with pytest.raises(TuringError, match="needs at least 45 labelled.*has 0"):
         site.predict(soft, error_rate=0.05)
+
+
+@pytest.mark.parametrize(
+    ("sureness", "now", "before", "lost"),
+    [
+        (0.7, 25, 25, True),
+        (1.0, 95, 25, True),
+        (0.78, 78, 25, True),  # as a DUQ network is on noise
+        (0.78, 25, 25, False),
+        (1.0, 85, 25, False),
+        (0.9, 60, 25, False),
+        (0.9, 100, 80, False),
+    ],
+)
+def test_two_near_signs_of_guessing_count_as_one(sureness, now, before, lost):
+    def classes(in_the_first):
+        return np.r_[np.zeros(in_the_first, int), 1 + np.arange(100 - in_the_first) % 3]
+
+    assert seems_to_guess(sureness, classes(now), classes(before)) == lost
 
 
 def test_with_labels_calibrating_gives_decisions_and_candidates(model, tmp_path):

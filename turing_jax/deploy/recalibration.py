@@ -30,6 +30,7 @@ Model = TypeVar("Model", bound=Contents)
 _FEWEST_GROUPS, _FEWEST_SUBFOLDERS = 5, 19
 _MOSTLY_FLAGGED, _LEAST_FALL = 0.5, 0.03
 _LEAST_SKILL, _LEAST_SURENESS = 0.45, 0.75  # as shares of the usual lead over guessing
+_THE_RULE_ABOVE, _COLLAPSED_AT = 0.7, 0.9  # one class's share, before and now
 _UTTERLY_FOREIGN = 10.0
 _ADVICE = "calibrating does not mend that, so train on images from this site"
 
@@ -42,6 +43,19 @@ def _fell(before: np.ndarray, after: np.ndarray) -> bool:
     return before.mean() - after.mean() > max(_LEAST_FALL, chance)
 
 
+def seems_to_guess(sureness: float, prediction: np.ndarray, former_labels: np.ndarray) -> bool:
+    """On noise a network loses some sureness, or takes it for one class that was not the rule.
+
+    Either sign is enough at its limit, and so are both together a little short of theirs.
+    """
+    unsure, collapsed = max(0, 1 - sureness) / (1 - _LEAST_SURENESS), 0.0
+    commonest = np.bincount(prediction).argmax()
+    usual = np.sum(former_labels == commonest) / max(1, len(former_labels))
+    if usual <= _THE_RULE_ABOVE:
+        collapsed = max(0, (prediction == commonest).mean() - usual) / (_COLLAPSED_AT - usual)
+    return math.hypot(unsure, collapsed) > 1
+
+
 def _is_lost(verdict: Verdict, held: Held) -> bool:
     """Whether the model tells nothing apart here, so that to let these pass is to let all pass."""
     (_, belief, prediction), found, labels = held.findings, held.outputs, held.samples.labels
@@ -51,13 +65,9 @@ def _is_lost(verdict: Verdict, held: Held) -> bool:
     usual = 1 - before.wrong.mean() if len(before.wrong) else 0.9
     if labels[0] != UNLABELLED:
         return (prediction == labels).mean() - chance < _LEAST_SKILL * (usual - chance)
-    # Networks stay fairly sure even of noise, or take it all for one class that was not the rule.
-    unsure = 1 - found["doubt"].mean() - chance < _LEAST_SURENESS * (usual - chance)
-    commonest = np.bincount(prediction).argmax()
-    collapsed = (prediction == commonest).mean() > 0.9
-    collapsed &= np.sum(before.label == commonest) <= 0.7 * len(before.label)
+    sureness = (1 - found["doubt"].mean() - chance) / max(usual - chance, 1e-6)
     flagged = verdict.flagged(found["p_value"], verdict.default_rate).mean()
-    return flagged > _MOSTLY_FLAGGED and (unsure or collapsed)
+    return flagged > _MOSTLY_FLAGGED and seems_to_guess(sureness, prediction, before.label)
 
 
 def _warn_if_far_off(verdict: Verdict, held: Held) -> None:
