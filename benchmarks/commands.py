@@ -20,8 +20,8 @@ _ON_IMAGES = f"""
 import numpy as np, turing_jax
 from turing_jax.runtime.process import tune
 tune(device_per_core=True)
-images = np.random.default_rng(0).integers(0, 256, ({2 * _CLASSES}, 8, 8, 3), np.uint8)
-settings = {{"train.epochs": 1, "train.batch_size": 256, "data.holdout": 0.1}}
+images = np.random.default_rng(0).integers(0, 256, ({3 * _CLASSES}, 8, 8, 3), np.uint8)
+settings = {{"train.epochs": 1, "train.batch_size": 256, "data.holdout": 0.3}}
 labels = np.arange(len(images)) % {_CLASSES}
 turing_jax.fit(images, labels, settings, test=(images[:2000] // 2, labels[:2000]))
 """
@@ -81,6 +81,6 @@ def on_photos() -> Table:
 def on_many_classes() -> Table:
     return [
         [f"{_CLASSES} classes", "seconds", "peak MB"],
-        _row("fit: ResNet-14, an epoch of 20,000 images of 8x8", *_measured("-c", _ON_IMAGES)),
+        _row("fit: ResNet-14, one epoch, 30,000 images of 8x8", *_measured("-c", _ON_IMAGES)),
         _row("fit_features on 30,000 vectors of 768", *_measured("-c", _ON_EMBEDDINGS)),
     ]

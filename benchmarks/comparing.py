@@ -8,6 +8,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 _ROUNDS_AT_A_TIME, _WITHIN = 10, 0.05
+# After a call, onnxruntime's threads spin for some 35 ms and PyTorch's for 10, which would slow
+# the next rival.
+_PAUSE_SECONDS = 0.08
 
 
 class Timings(NamedTuple):
@@ -39,7 +42,7 @@ def compare(rivals: Mapping[str, Callable[[], object]], most_seconds: float) -> 
     alternate(rivals, 1)  # some libraries tune themselves in their second call
     found = Timings({name: np.empty(0) for name in rivals})
     while True:
-        for name, more in alternate(rivals, _ROUNDS_AT_A_TIME).items():
+        for name, more in alternate(rivals, _ROUNDS_AT_A_TIME, _PAUSE_SECONDS).items():
             found.rounds[name] = np.r_[found.rounds[name], more]
         if (
             max(found.margin(name, first) for name in rivals) <= _WITHIN

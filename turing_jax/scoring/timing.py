@@ -15,7 +15,9 @@ from turing_jax.scoring.inference import Pass
 from turing_jax.scoring.scorer import Scorer, build_scorer
 
 
-def alternate(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, np.ndarray]:
+def alternate(
+    rivals: Mapping[str, Callable[[], object]], rounds: int, pause: float = 0
+) -> dict[str, np.ndarray]:
     """Return each rival's seconds in every round. Each must have been called once already."""
     seconds = {name: np.empty(rounds) for name in rivals}
     # Shuffled: in a fixed pattern, some rivals would always find the caches as they left them.
@@ -23,6 +25,7 @@ def alternate(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
     for number in range(rounds):
         rng.shuffle(names)
         for name in names:
+            time.sleep(pause)
             start = time.perf_counter()
             rivals[name]()
             seconds[name][number] = time.perf_counter() - start
