@@ -2,18 +2,18 @@
 
   python -m benchmarks.runtimes waste/test runs/photos runs/folder    # needs the extra `runtimes`
 
-It saves 150 of the photos again as JPEGs of random sizes and proportions. The last row rounds the
-export's weights to bfloat16, to show what the probe makes of a runtime that computes in 16 bits.
+It saves 150 of the photos again as JPEGs of random sizes and proportions. The last row leaves
+OpenVINO its own choice of precision, which is bfloat16 on processors that have it.
 """
 
 import json
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cv2
-import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
@@ -31,13 +31,13 @@ _OUTPUTS = ["prediction", "flagged", "uncertainty"]
 _PHOTOS = 150
 
 
-def _onnxruntime(model: str | bytes) -> Runtime:
-    session = onnxruntime.InferenceSession(model)
+def _onnxruntime(path: str) -> Runtime:
+    session = onnxruntime.InferenceSession(path)
     return lambda pixels: session.run(_OUTPUTS, {"pixels": pixels})
 
 
-def _openvino(path: str) -> Runtime:
-    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+def _openvino(path: str, **hints: str) -> Runtime:
+    compiled = openvino.Core().compile_model(path, "CPU", hints)
     return lambda pixels: list(map(compiled(pixels).__getitem__, _OUTPUTS))
 
 
@@ -51,19 +51,13 @@ def _opencv(path: str) -> Runtime:
     return run
 
 
-def _rounded(path: str) -> Runtime:
-    model = onnx.load(path)
-    for each in model.graph.initializer:
-        if (values := onnx.numpy_helper.to_array(each)).dtype == np.float32 and values.ndim > 1:
-            each.raw_data = values.astype(jnp.bfloat16).astype(np.float32).tobytes()
-    return _onnxruntime(model.SerializeToString())
-
+_openvino_in_float32 = partial(_openvino, INFERENCE_PRECISION_HINT="f32")
 
 RUNTIMES = {
     f"onnxruntime {onnxruntime.__version__}": _onnxruntime,
-    f"OpenVINO {openvino.__version__.partition('-')[0]}": _openvino,
+    f"OpenVINO {openvino.__version__.partition('-')[0]}": _openvino_in_float32,
     f"OpenCV {cv2.__version__}": _opencv,
-    "onnxruntime, weights in bfloat16": _rounded,
+    "OpenVINO, in its default precision": _openvino,
 }
 
 
