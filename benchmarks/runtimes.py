@@ -53,7 +53,7 @@ def _opencv(path: str) -> Runtime:
 
 _openvino_in_float32 = partial(_openvino, INFERENCE_PRECISION_HINT="f32")
 
-RUNTIMES = {
+RUNTIMES: dict[str, Callable[[str], Runtime]] = {
     f"onnxruntime {onnxruntime.__version__}": _onnxruntime,
     f"OpenVINO {openvino.__version__.partition('-')[0]}": _openvino_in_float32,
     f"OpenCV {cv2.__version__}": _opencv,
