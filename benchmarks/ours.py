@@ -22,7 +22,7 @@ from turing_jax.data.images import Images
 from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Samples, Source
-from turing_jax.deploy.model import VERDICT_OUTPUTS
+from turing_jax.deploy.prediction import VERDICT_OUTPUTS
 from turing_jax.models.resnet import LAYOUTS
 from turing_jax.posthoc.verdict import SCORE
 from turing_jax.runtime.devices import local_mesh, make_mesh, mesh_for, on_cpu

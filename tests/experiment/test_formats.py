@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ import turing_jax
 from tests.helpers import (
     ROOT,
     arrays_in,
+    blobs,
     digits,
+    noise,
     save_digits,
     save_pictures,
     scenes,
@@ -230,3 +233,66 @@ def test_a_stored_published_classifier_of_version_7_keeps_its_crop_and_its_verdi
     assert model.id == json.loads((folder / "model/model.json").read_text())["id"]
     found = model.predict(digits()[0][:40].repeat(2, 2))
     assert_same_answers(found, arrays_in(folder / "expected.npz"))
+
+
+FIXTURES = ROOT / "tests/fixtures"
+DIGITS_AND_NOISE = [*digits()[0][:40], *noise(5), *noise(5) // 8]
+SCENES_AND_DIGITS = [*map(np.asarray, scenes(20, 3)), *digits()[0][:5]]
+INPUTS_OF_7 = {
+    "sngp_v7": DIGITS_AND_NOISE,
+    "duq_v7": DIGITS_AND_NOISE,
+    "ensemble_v7": DIGITS_AND_NOISE,
+    "rare_class_v7": 1.3 * blobs(60, 5, (0, 1, 2, 3), dims=8, apart=2)[0],
+    "photos_v7": SCENES_AND_DIGITS,
+    "siglip_v7": SCENES_AND_DIGITS,
+}
+
+
+def under(prefix, arrays):
+    return {
+        key.removeprefix(prefix): arrays.pop(key) for key in [*arrays] if key.startswith(prefix)
+    }
+
+
+@pytest.mark.parametrize("name", INPUTS_OF_7)
+def test_a_stored_model_of_version_7_keeps_its_id_and_all_its_scores_when_saved_again(
+    name, tmp_path
+):
+    turing_jax.load(FIXTURES / name).save(tmp_path)
+    model, expected = turing_jax.load(tmp_path), arrays_in(FIXTURES / name / "expected.npz")
+    assert model.id == json.loads((FIXTURES / name / "model/model.json").read_text())["id"]
+    scores, expected_scores = model.scores(INPUTS_OF_7[name]), under("score/", expected)
+    assert scores.keys() == expected_scores.keys()
+    assert_same_answers(SimpleNamespace(**scores), expected_scores)
+    assert_same_answers(model.predict(INPUTS_OF_7[name]), expected)
+
+
+@pytest.mark.parametrize(
+    "name", "run_v1 run_v3 photos_v3 photos_v4 inspect_v5 published_v7 photos_v7 siglip_v7".split()
+)
+def test_a_stored_model_decodes_picture_files_as_it_did_also_when_saved_again(name, tmp_path):
+    """The files are turned, large, oblong, transparent, deep, in other colours, or of two pages."""
+    turing_jax.load(FIXTURES / name).save(tmp_path)
+    found = turing_jax.load(tmp_path).predict(FIXTURES / "pictures")
+    assert_same_answers(found, under(f"{name}/", arrays_in(FIXTURES / "pictures.npz")))
+
+
+def patients_folder(folder):
+    """Two classes in 24 subfolders, with near-copies and one picture under two labels."""
+    pictures = {f"{'ab'[n % 2]}/p{n // 4}/{n}.png": each for n, each in enumerate(scenes(96))}
+    pictures |= {f"{n[:-4]}b.png": p.point(lambda v: v + 3) for n, p in list(pictures.items())[:9]}
+    return save_pictures(folder, pictures | {"b/p30/twin.png": pictures["a/p20/80.png"]})
+
+
+def test_a_half_trained_run_on_a_folder_ends_where_the_whole_one_did(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    patients_folder(tmp_path / "pictures")
+    run, whole = stored("folder_v7_half", tmp_path), arrays_in(FIXTURES / "folder_v7_whole.npz")
+    experiment.run(read_run(run)[0], run)
+    split = json.loads((run / "split.json").read_text())
+    assert split == {role: whole[role].tolist() for role in ("train", "holdout", "test")}
+    assert (run / "set_aside.csv").read_text() == whole["set_aside"]
+    np.testing.assert_allclose(arrays_in(run / "history.npz")["rows"], whole["history"], atol=1e-3)
+    scores = arrays_in(run / "scores.npz")
+    np.testing.assert_allclose(scores["test/fused"], whole["fused"], rtol=2e-3, atol=2e-3)
+    np.testing.assert_allclose(scores["test/p_value"], whole["p_value"], atol=1e-6)
