@@ -13,10 +13,10 @@ from turing_jax.models.backbones import backbone_of
 from turing_jax.models.convolution import plain_convolve
 from turing_jax.models.exits import Exit, default_positions
 from turing_jax.models.gp import GaussianProcess
-from turing_jax.models.layers import BatchNorm, ConvNorm
+from turing_jax.models.layers import BatchNorm, ConvNorm, fold
 from turing_jax.models.pretrained import load_pretrained
 from turing_jax.models.resnet import LAYOUTS, Layout, ResNet
-from turing_jax.models.state import fold, get_arrays, prepared, set_mode, variables, with_arrays
+from turing_jax.models.state import get_arrays, prepared, set_mode, variables, with_arrays
 from turing_jax.models.weight_files import read_weights
 from turing_jax.scoring.description import Description
 

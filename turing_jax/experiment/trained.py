@@ -17,7 +17,8 @@ from turing_jax.experiment.watching import RunWatcher
 from turing_jax.methods.base import Method
 from turing_jax.models.backbones import load_weights, weights_name
 from turing_jax.models.classifiers import load_head
-from turing_jax.models.state import Fitted, fold, set_arrays, variables
+from turing_jax.models.layers import fold
+from turing_jax.models.state import Fitted, set_arrays, variables
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
 from turing_jax.runtime.process import note
 from turing_jax.scoring.description import Description

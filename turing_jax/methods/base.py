@@ -14,7 +14,7 @@ from turing_jax.errors import TuringError
 from turing_jax.models.backbones import backbone_of, build_backbone
 from turing_jax.models.convolution import Maps
 from turing_jax.models.gp import GaussianProcess, HeadOutput, Logits
-from turing_jax.models.state import set_mode
+from turing_jax.models.state import set_mode, stored_as
 from turing_jax.posthoc import scores
 from turing_jax.runtime.devices import on_cpu
 
@@ -74,6 +74,7 @@ def stage_shapes(backbone: nnx.Module, image_shape: tuple[int, ...]) -> dict[str
 class Method(nnx.Module):
     """A subclass adds `self.head`, and overrides what else differs from a plain classifier."""
 
+    array_keys = stored_as("backbone", "head")
     default_spectral_norm = "none"
     head: nnx.Module
 

@@ -9,12 +9,14 @@ from jaxtyping import Array
 from turing_jax.methods.base import Blueprint, Labels, Method, Outputs
 from turing_jax.models.convolution import Maps
 from turing_jax.models.gp import HeadOutput, Logits
-from turing_jax.models.state import get_arrays, set_arrays, set_mode
+from turing_jax.models.state import get_arrays, set_arrays, set_mode, stored_as
 from turing_jax.posthoc.scores import energy
 
 
 class CentroidHead(nnx.Module):
     """Logits are log K_c = -mean_j (W_c f - e_c)_j^2 / (2 length_scale^2)."""
+
+    array_keys = stored_as("kernel", "counts", "sums")
 
     def __init__(self, inputs: int, plan: Blueprint) -> None:
         settings, rng = plan.config.duq, plan.rng

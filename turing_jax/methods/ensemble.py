@@ -10,11 +10,13 @@ from turing_jax.methods.dnn import DNN
 from turing_jax.models.convolution import Maps
 from turing_jax.models.gp import Logits
 from turing_jax.models.layers import along_channels
-from turing_jax.models.state import Fixed
+from turing_jax.models.state import Fixed, stored_as
 from turing_jax.posthoc import scores
 
 
 class Ensemble(Method):
+    array_keys = stored_as("members", "input_scale", "input_shift")
+
     def __init__(self, plan: Blueprint) -> None:
         size = plan.config.ensemble.size
         self.members: nnx.List[Method] = nnx.List([DNN(plan) for _ in range(size)])

@@ -15,7 +15,7 @@ from turing_jax.models.backbones import backbone_of
 from turing_jax.models.convolution import Maps
 from turing_jax.models.exits import Exit, Head, default_positions
 from turing_jax.models.gp import HeadOutput, LinearHead, Logits
-from turing_jax.models.state import Fitted, get_arrays, prepared
+from turing_jax.models.state import Fitted, get_arrays, prepared, stored_as
 from turing_jax.posthoc.combination import fit_weights, why_equal
 from turing_jax.posthoc.scores import dempster_shafer, disagreement, mixture
 from turing_jax.posthoc.switches import prediction_switches
@@ -36,6 +36,8 @@ def _deeper_half(heads: list[HeadOutput]) -> list[HeadOutput]:
 
 
 class Turing(Method):
+    array_keys = stored_as("exits", "combination", "switched")
+
     def __init__(self, plan: Blueprint) -> None:
         super().__init__(plan)
         settings = plan.config.exits

@@ -10,7 +10,7 @@ from flax import nnx
 from turing_jax.models.convolution import Maps
 from turing_jax.models.gp import GaussianProcess, HeadOutput, LinearHead
 from turing_jax.models.layers import BatchNorm, Linear
-from turing_jax.models.state import Fixed, Preparable
+from turing_jax.models.state import Fixed, Preparable, stored_as
 
 Head = GaussianProcess | LinearHead
 
@@ -71,6 +71,8 @@ class _Merged(nnx.Module):
 
 class Exit(Preparable):
     """Pooling, a linear layer, batch norm and a head, all in float32."""
+
+    array_keys = stored_as("mix", "linear", "norm", "head")
 
     def __init__(
         self,

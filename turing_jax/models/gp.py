@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from turing_jax.models.layers import Linear
-from turing_jax.models.state import Fitted, Fixed
+from turing_jax.models.state import Fitted, Fixed, stored_as
 
 Logits = Float[Array, "batch classes"]
 
@@ -37,6 +37,10 @@ class GaussianProcess(nnx.Module):
     At prediction the logits are g / sqrt(1 + mean_field v), with
     v = ridge phi^T P^-1 phi = ||phi covariance_root||^2.
     """
+
+    array_keys = stored_as(
+        "projection", "gain", "shift", "frequencies", "phases", "output", "covariance_root"
+    )
 
     def __init__(
         self,
@@ -95,6 +99,8 @@ class GaussianProcess(nnx.Module):
 
 
 class LinearHead(nnx.Module):
+    array_keys = stored_as("output")
+
     def __init__(self, inputs: int, classes: int, rng: np.random.Generator) -> None:
         self.output = Linear(inputs, classes, rng)
 

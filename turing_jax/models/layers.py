@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from turing_jax.models.convolution import Maps, convolve
 from turing_jax.models.spectral import SpectralBound
+from turing_jax.models.state import set_mode, stored_as
 from turing_jax.runtime.devices import on_cpu
 
 
@@ -41,6 +42,8 @@ def uniform_weights(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndar
 
 
 class Linear(nnx.Module):
+    array_keys = stored_as("kernel", "bias")
+
     def __init__(self, inputs: int, outputs: int, rng: np.random.Generator) -> None:
         self.kernel = nnx.Param(uniform_weights((inputs, outputs), rng))
         self.bias = nnx.Param(np.zeros(outputs, np.float32))
@@ -56,6 +59,7 @@ class BatchNorm(nnx.Module):
     exceeds it.
     """
 
+    array_keys = stored_as("gain", "bias", "mean", "variance")
     momentum = 0.9
     epsilon = 1e-5
 
@@ -101,6 +105,8 @@ class BatchNorm(nnx.Module):
 class ConvNorm(nnx.Module):
     """A convolution and its batch norm, both under a spectral `bound` if one is given."""
 
+    array_keys = stored_as("kernel", "bias", "norm", "spectral")
+
     def __init__(
         self,
         input_shape: tuple[int, ...],
@@ -135,3 +141,10 @@ class ConvNorm(nnx.Module):
         self.kernel = nnx.Param(np.asarray(self.bounded_kernel()) * np.asarray(scale))
         self.bias = nnx.Param(np.asarray(shift))
         self.norm = self.spectral = None
+
+
+def fold(module: nnx.Module) -> None:
+    """Make a module ready to predict, and no longer to train."""
+    set_mode(module, training=False)
+    for layer in [node for _, node in nnx.iter_graph(module) if isinstance(node, ConvNorm)]:
+        layer.fold()

@@ -10,10 +10,13 @@ from flax import nnx
 from turing_jax.models.convolution import Maps, convolve
 from turing_jax.models.layers import along_channels
 from turing_jax.models.spectral import SpectralBound
+from turing_jax.models.state import stored_as
 
 
 class Layer(nnx.Module):
     """A dense layer and ReLU, held as a 1x1 convolution so that the spectral bound applies."""
+
+    array_keys = stored_as("kernel", "bias", "spectral")
 
     def __init__(
         self, inputs: int, outputs: int, bound: float | None, rng: np.random.Generator
@@ -34,6 +37,8 @@ class Layer(nnx.Module):
 
 class MLP(nnx.Module):
     """Maps flattened images to `{"stem": ..., "block1": ..., "block2": ...}`, each a 1x1 map."""
+
+    array_keys = stored_as("stem", "blocks")
 
     def __init__(
         self,

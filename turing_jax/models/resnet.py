@@ -9,6 +9,7 @@ from flax import nnx
 
 from turing_jax.models.convolution import Maps
 from turing_jax.models.layers import ConvNorm, relu
+from turing_jax.models.state import stored_as
 
 
 class Layout(NamedTuple):
@@ -31,6 +32,8 @@ LAYOUTS = {
 
 class Block(nnx.Module):
     """A residual block, less its last ReLU. A bottleneck has its stride on the 3x3 convolution."""
+
+    array_keys = stored_as("layers", "shortcut")
 
     def __init__(
         self,
@@ -77,6 +80,8 @@ def max_pool(x: Maps) -> Maps:
 
 class ResNet(nnx.Module):
     """Maps normalised images to `{"stem": ..., "block1": ..., ...}`."""
+
+    array_keys = stored_as("stem", "blocks")
 
     def __init__(
         self,

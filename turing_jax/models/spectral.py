@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 
 from turing_jax.models.convolution import Kernel, convolve
+from turing_jax.models.state import stored_as
 
 
 class SpectralBound(nnx.Module):
@@ -18,6 +19,8 @@ class SpectralBound(nnx.Module):
     sigma = ||conv(v, W)||, where the unit image v tracks the top singular vector by one power
     iteration for each call in training mode.
     """
+
+    array_keys = stored_as("vector")
 
     def __init__(
         self, input_shape: tuple[int, ...], stride: int, bound: float, rng: np.random.Generator

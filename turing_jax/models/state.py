@@ -1,4 +1,4 @@
-"""A module's modes, and its arrays under flat names."""
+"""A module's modes, and its arrays under the keys that models and checkpoints store them by."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,9 +8,17 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.errors import TuringError
-from turing_jax.models.layers import ConvNorm
 
 Module = TypeVar("Module", bound=nnx.Module)
+
+
+def stored_as(*same: str, **renamed: str) -> dict[str, str]:
+    """A class's `array_keys`: the stored key of each attribute that holds arrays.
+
+    A key never changes. After renaming the attribute `kernel`, write `stored_as(weights="kernel")`.
+    An attribute of a user's own class is stored under its name.
+    """
+    return {name: name for name in same} | renamed
 
 
 class Fixed(nnx.Variable):
@@ -22,7 +30,7 @@ class Fitted(nnx.Variable):
 
 
 class Arrays(nnx.Module):
-    """Fitted float32 arrays by name. Their names and shapes are whatever was fitted or saved."""
+    """Fitted float32 arrays by key. Their keys and shapes are whatever was fitted or saved."""
 
     def __init__(self, **arrays: Any) -> None:
         self.put(**arrays)
@@ -71,18 +79,32 @@ def set_mode(module: nnx.Module, *, training: bool, axis_name: str | None = None
     module.set_attributes(_is_batch_norm, axis_name=axis_name, raise_if_not_found=False)
 
 
-def fold(module: nnx.Module) -> None:
-    """Make a module ready to predict, and no longer to train."""
-    set_mode(module, training=False)
-    for layer in [node for _, node in nnx.iter_graph(module) if isinstance(node, ConvNorm)]:
-        layer.fold()
+def declared_keys(kind: type) -> dict[str, str]:
+    """The `array_keys` of a class and of its bases."""
+    bases = reversed(kind.__mro__)
+    return {name: key for base in bases for name, key in vars(base).get("array_keys", {}).items()}
+
+
+def _by_key(module: nnx.Module) -> dict[str, Any]:
+    """Everything in a module, under keys such as `backbone/stem/kernel`."""
+    nodes = dict(nnx.iter_graph(module))
+
+    def step(path: tuple[Any, ...]) -> str:
+        owner, attribute = nodes.get(path[:-1]), str(path[-1])
+        return declared_keys(type(owner)).get(attribute, attribute)
+
+    return {
+        "/".join(step(path[: depth + 1]) for depth in range(len(path))): node
+        for path, node in nodes.items()
+        if isinstance(node, nnx.Variable | nnx.Module)
+    }
 
 
 def variables(module: nnx.Module) -> dict[str, nnx.Variable]:
-    """Return the variables by path. Dropout's random streams are no state: they are reseeded."""
+    """Return the variables by key. Dropout's random streams are no state: they are reseeded."""
     return {
-        "/".join(map(str, path)): node
-        for path, node in nnx.iter_graph(module)
+        key: node
+        for key, node in _by_key(module).items()
         if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
     }
 
@@ -116,8 +138,7 @@ def set_arrays(module: nnx.Module, arrays: Mapping[str, Any]) -> None:
 
 def restore(module: nnx.Module, arrays: Mapping[str, Any]) -> None:
     """Set saved arrays, making room in each `Arrays` for those under its path."""
-    nodes = nnx.iter_graph(module)
-    holders = {"/".join(map(str, path)): node for path, node in nodes if isinstance(node, Arrays)}
+    holders = {key: node for key, node in _by_key(module).items() if isinstance(node, Arrays)}
     for name, value in arrays.items():
         path, _, key = name.rpartition("/")
         if path in holders:

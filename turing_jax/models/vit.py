@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from turing_jax.models.convolution import Maps
 from turing_jax.models.layers import Linear, along_channels, uniform_weights
-from turing_jax.models.state import Fixed, Preparable
+from turing_jax.models.state import Fixed, Preparable, stored_as
 from turing_jax.runtime.devices import on_cpu
 from turing_jax.runtime.precision import for_large_products, in_bfloat16
 
@@ -33,6 +33,8 @@ class Layout(NamedTuple):
 
 
 class LayerNorm(nnx.Module):
+    array_keys = stored_as("gain", "bias")
+
     def __init__(self, width: int) -> None:
         self.gain = nnx.Param(np.ones(width, np.float32))
         self.bias = nnx.Param(np.zeros(width, np.float32))
@@ -125,6 +127,7 @@ def _pieces(layer: Linear | _Squares) -> list[tuple[Any, Any]]:
 class Block(Preparable):
     """Queries, keys and values come from one kernel. Layer scales are part of the kernels."""
 
+    array_keys = stored_as("before", "attend", "mix", "after", "widen", "narrow")
     _OBLONG = ("attend", "widen", "narrow")
     products = "float32"  # once it is prepared; a value of the setting model.dtype
 
@@ -152,6 +155,8 @@ class Block(Preparable):
 class AttentionPool(nnx.Module):
     """One learnt query for each head attends to the patches, and an MLP follows."""
 
+    array_keys = stored_as("queries", "values", "mix", "norm", "widen", "narrow")
+
     def __init__(self, width: int, rng: np.random.Generator) -> None:
         self.queries: Any = nnx.Param(uniform_weights((width, max(1, width // HEAD_WIDTH)), rng).T)
         self.values, self.mix = Linear(width, width, rng), Linear(width, width, rng)
@@ -174,6 +179,8 @@ class AttentionPool(nnx.Module):
 
 class ViT(nnx.Module):
     """Maps normalised images to `{"stem": ..., "block1": ..., ...}`, each after the final norm."""
+
+    array_keys = stored_as("stem", "positions", "blocks", "norm", "pool")
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """Class-conditional Gaussians with a shared covariance, fitted in one streaming pass."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -23,6 +24,14 @@ class Gaussians(NamedTuple):
     origin: Float[np.ndarray, " dims"]
     whitener: Float[np.ndarray, "dims dims"]
     centres: Float[np.ndarray, "classes dims"]  # whitened
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Any]) -> "Gaussians":
+        return cls(arrays["origin"], arrays["whitener"], arrays["centres"])
+
+    def arrays(self) -> dict[str, Any]:
+        """Under the keys that a model stores them by."""
+        return {"origin": self.origin, "whitener": self.whitener, "centres": self.centres}
 
 
 class Moments:

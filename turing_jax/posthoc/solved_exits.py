@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from turing_jax.models.state import Arrays
+from turing_jax.models.state import Arrays, stored_as
 from turing_jax.posthoc import fused, outliers, regression
 from turing_jax.posthoc.constants import Constants
 from turing_jax.posthoc.held import Findings
@@ -107,6 +107,8 @@ def _loss(means: np.ndarray | Spilled, labels: np.ndarray) -> float:
 
 
 class SolvedExits(nnx.Module):
+    array_keys = stored_as("depths", "head")
+
     def __init__(self, depths: int, classes: int, watch_length: bool, constants: Constants) -> None:
         """`watch_length` adds the last embedding's length to the evidence."""
         self.depths = nnx.List([Arrays() for _ in range(depths)])

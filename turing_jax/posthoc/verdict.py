@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from turing_jax.data.copies import firsts
 from turing_jax.errors import TuringError
-from turing_jax.models.state import Arrays
+from turing_jax.models.state import Arrays, stored_as
 from turing_jax.posthoc import conformal, fused, relief, scores
 from turing_jax.posthoc.constants import Constants
 from turing_jax.posthoc.guarantees import (
@@ -31,6 +31,7 @@ from turing_jax.posthoc.temperature import enough_rows, fit_temperature
 SCORE = "score/"
 RAW_MAP, MAP = "raw_map", "map"  # the last source's evidence at each patch; and standardised
 
+_LABELLED_KEYS = ("doubt", "wrong", "truth", "p_value", "label")  # those of `Labelled`, as stored
 _ROWS_AT_ONCE = 256
 _FEWEST_TO_SPARE = 100  # with fewer calibration images, the temperature needs them too
 _CEILING = np.array([-1e-4])  # just below 0, so that the prediction is the most probable class
@@ -44,6 +45,8 @@ def _capped(belief: Any, prediction: Any, ceiling: Any) -> Array:
 
 
 class Verdict(nnx.Module):
+    array_keys = stored_as("state", "relief", "labelled", "unfair")
+
     def __init__(
         self, reasons: tuple[str, ...], gates: tuple[float, ...], constants: Constants
     ) -> None:
@@ -86,7 +89,7 @@ class Verdict(nnx.Module):
         log_probabilities = logits + scores.energy(logits)[:, None]
         probabilities = jnp.exp(log_probabilities)
         if self.relief.all():
-            score -= relief.lowering(probabilities, **self.relief.all())
+            score -= relief.lowering(probabilities, self.relief["relief"], self.relief["typical"])
         return found._asdict() | {
             SCORE + "fused": score,
             "evidence": evidence,
@@ -182,11 +185,11 @@ class Verdict(nnx.Module):
             wrong = batch["prediction"] != labels
             columns.append((batch["doubt"], wrong, truth, batch["p_value"], labels))
         joined = map(np.concatenate, zip(*columns, strict=True))
-        self.labelled = Arrays(**dict(zip(Labelled._fields, joined, strict=False)))
+        self.labelled = Arrays(**dict(zip(_LABELLED_KEYS, joined, strict=False)))
 
     def labelled_images(self) -> Labelled:
-        empty = dict.fromkeys(Labelled._fields, np.empty(0))
-        return Labelled(**empty | self.labelled.all())
+        stored = self.labelled.all()
+        return Labelled(*(stored.get(key, np.empty(0)) for key in _LABELLED_KEYS))
 
     def acceptance(self, error_rate: float, false_alarm_rate: float) -> Acceptance:
         """For the images that are not flagged."""

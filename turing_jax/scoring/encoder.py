@@ -21,7 +21,7 @@ from turing_jax.data.samples import Samples
 from turing_jax.errors import TuringError
 from turing_jax.methods.base import as_map, stage_shapes
 from turing_jax.models.backbones import backbone_of, build_backbone, load_weights
-from turing_jax.models.state import Preparable, arrays_digest, set_mode
+from turing_jax.models.state import Preparable, arrays_digest, set_mode, stored_as
 from turing_jax.runtime.devices import local_mesh, on_cpu
 from turing_jax.runtime.precision import in_bfloat16
 from turing_jax.runtime.spill import Spilled
@@ -58,6 +58,7 @@ class Encoder(nnx.Module):
 class FrozenBackbone(Encoder):
     """Pools a backbone's stage at each exit, and joins the results into one row for each image."""
 
+    array_keys = stored_as("backbone")
     heavy = True
 
     def __init__(self, description: Description, own: nnx.Module | None = None) -> None:

@@ -18,7 +18,8 @@ from turing_jax.data.samples import Samples
 from turing_jax.data.splits import by_group, limit
 from turing_jax.methods.base import Method, Outputs
 from turing_jax.models.gp import GaussianProcess, LinearHead
-from turing_jax.models.state import Arrays, fold, get_arrays, with_arrays
+from turing_jax.models.layers import fold
+from turing_jax.models.state import Arrays, get_arrays, stored_as, with_arrays
 from turing_jax.posthoc import fused, scores
 from turing_jax.posthoc.covariance import Precision
 from turing_jax.posthoc.density import Gaussians, Moments, least_distance
@@ -65,6 +66,7 @@ def _variances(outputs: Outputs) -> Array:
 class Network(Head):
     """Its arrays are empty until `fit` or a saved model fills them."""
 
+    array_keys = stored_as("method", "densities", "scaling")
     reported = ("logits", "head_predictions", "head_confidences")
 
     def __init__(self, method: Method, description: Description) -> None:
@@ -139,7 +141,7 @@ class Network(Head):
         statistics = [pixel_statistics(pixels, self.constants.pixel_scales)]
         statistics += [channel_statistics(each, self.constants.channels) for each in maps]
         distances = [
-            least_distance(Gaussians(**fitted.all()), x) if fitted.all() else x[:, 0] ** 2
+            least_distance(Gaussians.of(fitted.all()), x) if fitted.all() else x[:, 0] ** 2
             for fitted, x in zip(self.densities, statistics, strict=True)
         ]
         raw_evidence = fused.gather(distances, self.method.head_energy(outputs))
@@ -212,7 +214,7 @@ class Network(Head):
         for head, precision in zip(heads, precisions, strict=True):
             head.set_covariance_root(precision.covariance_root())
         for density, sums in zip(self.densities, moments, strict=True):
-            density.put(**sums.fit()._asdict())
+            density.put(**sums.fit().arrays())
         if twice:
             run.refresh()
             fit_detectors(run.batches(train.images, "detectors"))

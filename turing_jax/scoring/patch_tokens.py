@@ -17,7 +17,7 @@ from turing_jax.data.samples import Samples
 from turing_jax.data.true_masks import read_mask
 from turing_jax.errors import TuringError
 from turing_jax.models.backbones import backbone_of
-from turing_jax.models.state import Arrays
+from turing_jax.models.state import Arrays, stored_as
 from turing_jax.models.tiles import Tiling
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.runtime.devices import local_mesh, on_cpu
@@ -29,6 +29,8 @@ from turing_jax.scoring.inference import Pass
 
 class PatchTokens(FrozenBackbone):
     """A picture's row is (1 + patches, depths, width): the class token, then the grid's rows."""
+
+    array_keys = stored_as("ignored")
 
     def __init__(self, description: Description) -> None:
         config, shape = description.config, description.reader.shape

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from turing_jax.config import Config
 from turing_jax.data.images import Images
 from turing_jax.data.samples import Samples
-from turing_jax.models.state import Arrays
+from turing_jax.models.state import Arrays, stored_as
 from turing_jax.posthoc import outliers
 from turing_jax.posthoc.coreset import Coreset, log_gaps
 from turing_jax.posthoc.held import Findings, Held
@@ -64,6 +64,7 @@ class _Process(Arrays):
 class Patches(Head):
     """It takes the rows of `PatchTokens`."""
 
+    array_keys = stored_as("picture", "patches")
     sources, offers, reported = ("picture", "patches"), RAW_OUTPUTS, (MAP,)
     words = ("ok", "defective")
 

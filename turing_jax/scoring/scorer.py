@@ -12,6 +12,7 @@ from turing_jax.data.samples import Samples
 from turing_jax.data.splits import limit
 from turing_jax.data.vectors import Vectors
 from turing_jax.methods.base import Method
+from turing_jax.models.state import stored_as
 from turing_jax.posthoc.detectors import applicable
 from turing_jax.posthoc.detectors.base import Setup
 from turing_jax.posthoc.held import Findings, Held
@@ -27,6 +28,8 @@ from turing_jax.scoring.solved import Solved
 
 
 class Scorer(nnx.Module):
+    array_keys = stored_as("encoder", "head", "verdict", "detectors")
+
     def __init__(self, encoder: Encoder, head: Head, verdict: Verdict, detectors: Panel) -> None:
         self.encoder, self.head, self.verdict, self.detectors = encoder, head, verdict, detectors
 

@@ -16,6 +16,7 @@ from turing_jax.data.images import Images
 from turing_jax.data.samples import Samples
 from turing_jax.data.shifts import HARMLESS, RUINOUS, changed
 from turing_jax.errors import TuringError
+from turing_jax.models.state import stored_as
 from turing_jax.posthoc import fused, scores
 from turing_jax.posthoc.held import Held
 from turing_jax.posthoc.solved_exits import Embeddings, SolvedExits
@@ -40,6 +41,7 @@ def _own_scores(logits: Any, remoteness: Any) -> dict[str, Array]:
 class Solved(Head):
     """It takes each image's embeddings joined into one row."""
 
+    array_keys = stored_as("exits")
     offers = RAW_OUTPUTS
 
     def __init__(

@@ -15,7 +15,7 @@ class Mahalanobis(Detector):
         self.moments.add(batch["features"], batch["labels"])
 
     def fitted(self) -> State:
-        return self.moments.fit(shrink=False)._asdict()
+        return self.moments.fit(shrink=False).arrays()
 
     def score(self, state: State, batch: Batch) -> Scores:
-        return least_distance(Gaussians(**state), batch["features"])
+        return least_distance(Gaussians.of(state), batch["features"])

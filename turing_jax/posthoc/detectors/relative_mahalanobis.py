@@ -13,6 +13,6 @@ class RelativeMahalanobis(Mahalanobis):
         return {**super().fitted(), "background": whole.whitener}
 
     def score(self, state: State, batch: Batch) -> Scores:
-        x, classes = batch["features"], Gaussians(*(state[name] for name in Gaussians._fields))
+        x, classes = batch["features"], Gaussians.of(state)
         white = (x - state["origin"][None]) @ state["background"]
         return least_distance(classes, x) - jnp.square(white).sum(-1)

@@ -11,4 +11,4 @@ class UnitMahalanobis(Mahalanobis):
         self.moments.add(unit(batch["features"]), batch["labels"])
 
     def score(self, state: State, batch: Batch) -> Scores:
-        return least_distance(Gaussians(**state), unit(batch["features"]))
+        return least_distance(Gaussians.of(state), unit(batch["features"]))
