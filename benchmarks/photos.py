@@ -31,8 +31,7 @@ from turing_jax.data.sources import open_source
 from turing_jax.deploy.decisions import thresholds
 from turing_jax.models.backbones import backbone_of
 from turing_jax.posthoc.drift import bounded, drifted_source
-from turing_jax.posthoc.held import Findings, Held
-from turing_jax.posthoc.verdict import SCORE
+from turing_jax.posthoc.verdict import HEAD_OUTPUTS, SCORE, CalibrationSet, HeadOutputs
 from turing_jax.report.tables import Table, as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, tune
@@ -94,16 +93,16 @@ class Bench:
         assert split is not None
         return self.of(split.images[:count], split.labels[:count])
 
-    def fit(self, train: Set, **marks: np.ndarray) -> tuple[Scorer, Held]:
+    def fit(self, train: Set, **marks: np.ndarray) -> tuple[Scorer, Any]:
         samples = Samples(Images(train.pixels), train.labels, sizes=train.sizes).but(**marks)
         with warnings.catch_warnings(action="ignore"):
             dataset = load_dataset(self.config, Source({"train": samples}.get, reader=self.reader))
             scorer = self._scorer(self.reader, len(dataset.class_names)).of_encoded()
-            return scorer, scorer.fit(dataset, self.config, self.encode)[0]
+            return scorer, scorer.fit(dataset, self.config, self.encode)[1]
 
 
 def _judged(scorer: Scorer, images: Set) -> Batch:
-    wanted = (*Findings._fields, SCORE + "fused", "p_value", "evidence", "doubt", "probabilities")
+    wanted = (*HEAD_OUTPUTS, SCORE + "fused", "p_value", "evidence", "doubt", "probabilities")
     found = Pass(scorer, wanted, 128, local_mesh())(Images(images.embeddings))
     return found | {"flagged": scorer.verdict.flagged(found["p_value"], _RATE)}
 
@@ -229,8 +228,8 @@ def labels(bench: Bench) -> Table:
         swapped = rng.permutation(count)[: round(0.05 * count)]
         given[swapped] = (given[swapped] + rng.integers(1, 6, len(swapped))) % 6
         held = bench.fit(bench.train._replace(labels=given))[1]
-        belief, rows = np.asarray(held.findings.belief), held.samples.images.rows
-        margins = belief[np.arange(len(rows)), given[rows]] - belief.max(1)
+        logits, rows = held.head.logits[:], held.samples.images.rows
+        margins = logits[np.arange(len(rows)), given[rows]] - logits.max(1)
         top = rows[np.argsort(margins)[: len(swapped)]]
         found.append(np.isin(swapped, top).mean())
     figures = (f"{f(found):.1%}" for f in (np.mean, np.min))
@@ -256,11 +255,10 @@ def camera(bench: Bench) -> Table:
                 for rows in (rng.permutation(count)[:size] for _ in range(200))
             ]
             table[-1].append(f"{np.mean([source is not None for source in reported]):.1%}")
-    findings, shares = Findings.of(found), []
+    findings, shares = HeadOutputs.of(found), []
     for _ in range(30):
         verdict, order, alone = scorer.verdict, rng.permutation(count), np.arange(150)
-        site = Samples(Images(alone[:, None]), np.full(150, -1), groups=alone, copies=alone)
-        verdict.fit(Held(findings.select(order[:150]), site))
+        verdict.fit(CalibrationSet(findings.select(order[:150]), np.full(150, -1), alone, alone))
         rest = gathered(verdict.batches(findings.select(order[150:])), count - 150)
         shares.append(verdict.flagged(rest["p_value"], _RATE).mean())
     before, after = found["flagged"].mean(), np.mean(shares)

@@ -38,7 +38,7 @@ def test_no_picture_meets_the_patches_of_its_own_group():
     assert 0 < coreset.replaceable.mean() < 1
     for row, gaps in coreset.left_out(PICTURES.__getitem__, GROUPS):
         own = coreset.owners == GROUPS[row]
-        points = np.r_[coreset.points[~own], coreset.understudies[own & coreset.replaceable]]
+        points = np.r_[coreset.points[~own], coreset.replacement_points[own & coreset.replaceable]]
         others = PICTURES[GROUPS[row] != GROUPS].reshape(-1, 4).tolist()
         assert all(point in others for point in points.tolist())
         np.testing.assert_allclose(as_variances(gaps), variances(points, PICTURES[row]), atol=1e-4)

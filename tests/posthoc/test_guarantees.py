@@ -3,14 +3,10 @@ import pytest
 from scipy.stats import binom
 
 from turing_jax import TuringError
-from turing_jax.data.images import Images
-from turing_jax.data.samples import Samples
 from turing_jax.posthoc import guarantees
-from turing_jax.posthoc.conformal import stand_ins
-from turing_jax.posthoc.constants import Constants
+from turing_jax.posthoc.conformal import group_quantiles
 from turing_jax.posthoc.drift import drifted_source
-from turing_jax.posthoc.held import Findings, Held
-from turing_jax.posthoc.verdict import Verdict
+from turing_jax.posthoc.verdict import CalibrationSet, Constants, HeadOutputs, Verdict
 
 
 def test_the_images_needed_are_the_binomial_bounds():
@@ -48,8 +44,8 @@ def test_candidates_cover_as_often_as_asked():
 def test_one_small_set_gives_both_the_scales_and_an_honest_rate():
     evidence = np.random.default_rng(0).uniform(size=(30, 2)).astype(np.float32)
     verdict, rows = Verdict(("early", "heads"), (2.5,), Constants()), np.arange(30)
-    samples = Samples(Images(evidence), np.full(30, -1), groups=rows, copies=rows)
-    verdict.fit(Held(Findings(evidence, np.zeros((30, 2)), 0 * rows), samples))
+    outputs = HeadOutputs(evidence, np.zeros((30, 2)), 0 * rows)
+    verdict.fit(CalibrationSet(outputs, np.full(30, -1), rows, rows))
     others = [np.delete(np.float64(evidence), row, 0) for row in range(30)]
     z = np.array([(own - o.mean(0)) / o.std(0) for own, o in zip(evidence, others, strict=True)])
     expected = np.sort(z[:, 1] + np.logaddexp(0, 3 * (z[:, 0] - 2.5)))
@@ -75,8 +71,8 @@ def test_a_stricter_error_rate_accepts_a_subset():
 
 def test_a_group_stands_in_once_however_large():
     own, sizes = np.array([3.0, 1.0, 2.0]), [50, 1, 7]
-    assert stand_ins(own.repeat(sizes), np.arange(3).repeat(sizes)).tolist() == [1, 2, 3]
+    assert group_quantiles(own.repeat(sizes), np.arange(3).repeat(sizes)).tolist() == [1, 2, 3]
     unlike = np.random.default_rng(0).permutation(np.linspace(0, 1, 4000))
     np.testing.assert_allclose(
-        stand_ins(unlike, np.arange(4000) % 4), [0.2, 0.4, 0.6, 0.8], atol=1e-3
+        group_quantiles(unlike, np.arange(4000) % 4), [0.2, 0.4, 0.6, 0.8], atol=1e-3
     )

@@ -20,7 +20,7 @@ from turing_jax.commands import calibrate, predict, train
 from turing_jax.config import load_config, override
 from turing_jax.data import cache
 from turing_jax.experiment.collation import read_runs, write_comparison
-from turing_jax.posthoc.constants import Constants
+from turing_jax.posthoc.verdict import Constants
 
 
 @pytest.fixture(autouse=True)

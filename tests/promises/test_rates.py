@@ -8,8 +8,8 @@ from benchmarks import groups
 from tests.helpers import blobs
 from turing_jax import TuringError, fit_features
 from turing_jax.posthoc import fused
-from turing_jax.posthoc.constants import Constants
 from turing_jax.posthoc.solved_exits import SolvedExits
+from turing_jax.posthoc.verdict import Constants
 from turing_jax.report.batch_summary import BatchSummary
 from turing_jax.report.summary import summary
 

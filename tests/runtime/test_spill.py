@@ -20,10 +20,10 @@ def on_disk(monkeypatch):
 def test_a_table_on_disk_reads_as_the_array_that_was_written(on_disk):
     rng = np.random.default_rng(0)
     values, order = rng.standard_normal((50, 7), np.float32), rng.permutation(50)
-    table = spill.Spilled(*values.shape)
+    table = spill.empty_table(*values.shape)
     table[order] = values[order]
     table[10:20] = values[10:20] = np.ones((10, 7))
-    view = table[order][5::2]
+    view = spill.selected(spill.selected(table, order), slice(5, None, 2))
     del table
     gc.collect()
     pieces = list(spill.in_pieces(view))
@@ -53,7 +53,7 @@ def test_rows_of_a_file_outlive_it(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (9, 4, 5, 3), np.uint8)
     np.save(tmp_path / "x.npy", pixels)
     with (tmp_path / "x.npy").open("rb") as file:
-        table = spill.FileRows(file, pixels.shape)
+        table = spill.DiskTable(file, pixels.shape)
     (tmp_path / "x.npy").unlink()
     for rows in (3, -1, slice(2, None, 3), np.array([[8, 0], [1, 1]]), np.arange(0)):
         np.testing.assert_array_equal(table[rows], pixels[rows])
@@ -70,9 +70,9 @@ def test_solving_never_reads_a_large_table_whole(on_disk, monkeypatch):
     scorer = turing_jax.fit_features(x[:30], labels[:30]).scorer
     config = override(base_config(), {"method": "solved", "solved.exact_up_to": 100})
     dataset = load_dataset(config, Vectors.source(x, labels))
-    for name in ("regression._AT_ONCE", "outliers._AT_ONCE", "outliers._MOST_COMPARED"):
+    for name in ("regression._AT_ONCE", "neighbours._AT_ONCE", "outliers._MOST_COMPARED"):
         monkeypatch.setattr(f"turing_jax.posthoc.{name}", 64)
     monkeypatch.setattr(spill, "_NUMBERS_AT_ONCE", 400)
     monkeypatch.setattr(Images, "__getitem__", lambda *a: read.append(len(item(*a))) or item(*a))
-    held, _ = scorer.fit(dataset, config, lambda samples, _: samples.images)
-    assert (held.findings.prediction == labels).mean() > 0.95 and max(read) < 200
+    _, left_out = scorer.fit(dataset, config, lambda samples, _: samples.images)
+    assert (left_out.head.prediction == labels).mean() > 0.95 and max(read) < 200

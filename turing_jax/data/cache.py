@@ -15,7 +15,7 @@ from filelock import FileLock
 from turing_jax.data.decoding import decode_all, decoded
 from turing_jax.data.formats import file_of
 from turing_jax.data.pictures import Preprocessing
-from turing_jax.runtime.spill import FileRows
+from turing_jax.runtime.spill import DiskTable
 from turing_jax.runtime.storage import (
     clear_scratch,
     digest,
@@ -54,12 +54,12 @@ def _index(folder: Path, checked: bool) -> list[list]:
         return []
 
 
-def _rows_in(path: Path, count: int, rule: Preprocessing) -> FileRows:
+def _rows_in(path: Path, count: int, rule: Preprocessing) -> DiskTable:
     with path.open("rb") as file:
-        return FileRows(file, (count, *rule.shape))
+        return DiskTable(file, (count, *rule.shape))
 
 
-def pictures(key: object, paths: list[str], rule: Preprocessing) -> tuple[FileRows, np.ndarray]:
+def pictures(key: object, paths: list[str], rule: Preprocessing) -> tuple[DiskTable, np.ndarray]:
     """Like `decoded`, but only files that are new or changed since the last time are decoded."""
     if not (folder := _entry("pictures", (key, rule))):
         return decoded(paths, rule)

@@ -1,14 +1,12 @@
-"""Finding samples that are the same but for saving, turning or noise.
-
-A grouping gives each row the index of the first row of its group.
-"""
+"""Finding samples that are the same but for saving, turning or noise."""
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-Grouping = Int[np.ndarray, " rows"]
+from turing_jax.grouping import Grouping, connected, firsts, group_sizes, merged
+
 Points = Float[np.ndarray, "rows dims"]
 
 # Copies lie at most this share of the way to the next sample. A fixed distance alone would not do:
@@ -19,31 +17,6 @@ _AT_ONCE = 256
 # Past this many rows, each is compared only with those that share a cell with it in some tree.
 _MOST_FOR_ALL_PAIRS, _TREES, _MOST_IN_A_CELL = 10_000, 6, 1024
 MOST_WITHOUT_CELLS = 100_000
-
-
-def grouped_by(keys: Iterable[object]) -> Grouping:
-    """Rows with equal keys form a group. An empty text is no key."""
-    first: dict[object, int] = {}
-    rows = [row if key == "" else first.setdefault(key, row) for row, key in enumerate(keys)]
-    return np.array(rows, np.int64)
-
-
-def connected(count: int, starts: np.ndarray, ends: np.ndarray) -> Grouping:
-    from scipy.sparse import coo_matrix, csgraph
-
-    links = coo_matrix((np.ones(len(starts), bool), (starts, ends)), (count, count))
-    return grouped_by(csgraph.connected_components(links, directed=False)[1].tolist())
-
-
-def merged(*groupings: Grouping) -> Grouping:
-    """Rows that share a group in any of these share one in the result."""
-    rows = np.arange(len(groupings[0]))
-    return connected(len(rows), np.tile(rows, len(groupings)), np.concatenate(groupings))
-
-
-def firsts(grouping: np.ndarray) -> np.ndarray:
-    """One row of each group."""
-    return np.unique(grouping, return_index=True)[1]
 
 
 def _cells(x: Points) -> Iterator[np.ndarray]:
@@ -133,7 +106,7 @@ def near_copies(
     if len(x) <= 2 or len(x) > MOST_WITHOUT_CELLS and not by_cells:
         return np.arange(len(x))
     x = np.asarray(x - np.median(x, axis=0), np.float32)
-    _, label, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    label, class_sizes = group_sizes(labels)
     all_pairs = not by_cells or len(x) * (len(x) - start) <= _MOST_FOR_ALL_PAIRS**2
     cells, found = [np.arange(len(x))] if all_pairs else list(_cells(x)), []
     for rows, ratio in _isolated(

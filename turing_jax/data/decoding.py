@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from turing_jax.data.pictures import Item, Preprocessing, is_too_large, name_of
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import usable_cores
-from turing_jax.runtime.spill import FileRows
+from turing_jax.runtime.spill import DiskTable
 from turing_jax.runtime.storage import private_cache
 
 _AT_ONCE, _BYTES_AT_ONCE = 256, 2**26
@@ -57,7 +57,7 @@ def decode_all(items: Sequence[Item], preprocessing: Preprocessing) -> Iterator[
         raise TuringError(f"{faults[0]}{others}")
 
 
-def decoded(items: Sequence[Item], preprocessing: Preprocessing) -> tuple[FileRows, np.ndarray]:
+def decoded(items: Sequence[Item], preprocessing: Preprocessing) -> tuple[DiskTable, np.ndarray]:
     """Return their pixels, in a file that goes when they do, and their own sizes."""
     sizes = []
     # Not in the system's temporary folder, which may itself be memory.
@@ -66,4 +66,4 @@ def decoded(items: Sequence[Item], preprocessing: Preprocessing) -> tuple[FileRo
             file.write(pixels.tobytes())
             sizes.append(size)
         file.flush()
-        return FileRows(file, (len(items), *preprocessing.shape)), np.array(sizes)
+        return DiskTable(file, (len(items), *preprocessing.shape)), np.array(sizes)

@@ -3,11 +3,12 @@
 import numpy as np
 from PIL import Image
 
-from turing_jax.data.copies import MOST_WITHOUT_CELLS, connected, firsts, grouped_by, merged
+from turing_jax.data.copies import MOST_WITHOUT_CELLS
 from turing_jax.data.images import Images
 from turing_jax.data.pictures import picture_of
 from turing_jax.data.rules import RULES, Rules
 from turing_jax.data.samples import Samples
+from turing_jax.grouping import connected, firsts, grouped_by, merged
 
 
 def _pattern(pixels: np.ndarray) -> np.ndarray:

@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from turing_jax.data import formats
-from turing_jax.data.copies import Grouping, firsts, grouped_by, merged, near_copies
+from turing_jax.data.copies import near_copies
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.readers import Reader
 from turing_jax.data.roles import role_of
 from turing_jax.data.samples import Samples
 from turing_jax.data.spellings import composed
+from turing_jax.grouping import Grouping, firsts, grouped_by, merged
 from turing_jax.runtime.process import note
 
 Grouper = Callable[[Samples], list[Any]]  # each sample's group, or ""
 
-_FEWEST_SUBFOLDERS, _FEWEST_PATIENTS = 19, 5
+FEWEST_SUBFOLDERS = 19  # groups, for a false-alarm rate of 5%
+_FEWEST_PATIENTS = 5  # for any verdict
 _SAVING_ERROR = 8  # in grey levels, over a few pixels
 
 
@@ -48,7 +50,7 @@ def _patients(samples: Samples, _: list[str]) -> list[str]:
 def choose_grouper(samples: Samples, classes: list[str]) -> Grouper:
     """The groups that the user named; or else patients or subfolders, if there are enough."""
     # Fewer than two for each class would be the classes' own folders under other names.
-    fewest = max(_FEWEST_SUBFOLDERS, 2 * len(set(samples.labels)))
+    fewest = max(FEWEST_SUBFOLDERS, 2 * len(set(samples.labels)))
     guesses = {"patients": (_patients, _FEWEST_PATIENTS), "subfolders": (_subfolders, fewest)}
     for what, (guess, enough) in guesses.items():
         if any(samples.groups != ""):

@@ -13,25 +13,11 @@ import numpy as np
 from turing_jax.data.formats import FRAME
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.errors import TuringError
+from turing_jax.runtime.spill import concatenated
 
 ClassName = str | int  # a number where the source has no names
 
 _CHUNK_BYTES = 2**24
-
-
-class _Joined:
-    """Sets of one shape laid end to end, without a copy."""
-
-    def __init__(self, first: "Images", second: "Images") -> None:
-        self.first, self.second, self.dtype = first, second, first.pixels.dtype
-        self.shape = (len(first) + len(second), *first.image_shape)
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        early = rows < len(self.first)
-        found = np.empty(np.shape(rows) + self.shape[1:], self.dtype)
-        found[early] = self.first[rows[early]]
-        found[~early] = self.second[rows[~early] - len(self.first)]
-        return found
 
 
 class Images:
@@ -59,7 +45,7 @@ class Images:
     def __add__(self, other: "Images") -> "Images":
         if other.pixels is self.pixels:
             return Images(self.pixels, self.resizing, np.r_[self.rows, other.rows])
-        return Images(_Joined(self, other))
+        return Images(concatenated(self, other))
 
     def select(self, index: Any) -> "Images":
         return Images(self.pixels, self.resizing, self.rows[index])

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turing_jax.data.copies import firsts, near_copies
+from turing_jax.data.copies import near_copies
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
+from turing_jax.grouping import firsts
 
 
 class Seen(NamedTuple):

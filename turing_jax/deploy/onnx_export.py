@@ -20,7 +20,7 @@ from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, missing_extra
 from turing_jax.methods.base import Method
 from turing_jax.posthoc.verdict import MAP, SCORE
-from turing_jax.runtime.spill import Spilled
+from turing_jax.runtime.spill import empty_table
 from turing_jax.runtime.storage import replacing
 from turing_jax.scoring.encoder import Encode, Encoder
 
@@ -45,7 +45,7 @@ def int8_encoding(encoder: Encoder, reader: Reader) -> Encode:
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
     def encode(samples: Samples, label: str) -> Images:
-        table = Spilled(len(samples), found[1].shape[1])
+        table = empty_table(len(samples), found[1].shape[1])
         for row in tqdm(range(len(samples)), f"embedding {label}", delay=5, mininterval=2):
             table[row : row + 1] = session.run(None, {"pixels": samples.images[[row]]})[0]
         return Images(table)

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.data.files import some
+from turing_jax.data.identity import FEWEST_SUBFOLDERS
 from turing_jax.data.images import ClassName
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.samples import Samples
@@ -19,19 +20,21 @@ from turing_jax.deploy import intake
 from turing_jax.deploy.intake import UNKNOWN, UNLABELLED, warn_of_unknown
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
-from turing_jax.posthoc.held import Findings, Held
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.posthoc.outliers import unknown_kind
-from turing_jax.posthoc.verdict import Verdict
+from turing_jax.posthoc.verdict import HEAD_OUTPUTS, HeadOutputs, Verdict
 from turing_jax.runtime.process import note
+from turing_jax.scoring.head import Scored
 
 Model = TypeVar("Model", bound=Contents)
 
-_FEWEST_GROUPS, _FEWEST_SUBFOLDERS = 5, 19
-_MOSTLY_FLAGGED, _LEAST_FALL = 0.5, 0.03
+_FEWEST_GROUPS = 5
+_MOSTLY_FLAGGED = 0.5
+_LEAST_FALL = 0.03  # in accuracy or confidence, that is worth a warning
+_ASSUMED_ACCURACY = 0.9  # of a model that was calibrated without labels
 _LEAST_SKILL, _LEAST_SURENESS = 0.45, 0.75  # as shares of the usual lead over guessing
 _THE_RULE_ABOVE, _COLLAPSED_AT = 0.7, 0.9  # one class's share, before and now
-_UTTERLY_FOREIGN = 10.0
+_UTTERLY_FOREIGN = 10.0  # the median of the heads' evidence, in standard deviations
 _ADVICE = "calibrating does not mend that, so train on images from this site"
 
 
@@ -44,9 +47,9 @@ def _fell(before: np.ndarray, after: np.ndarray) -> bool:
 
 
 def seems_to_guess(sureness: float, prediction: np.ndarray, former_labels: np.ndarray) -> bool:
-    """On noise a network loses some sureness, or takes it for one class that was not the rule.
+    """On noise a network becomes unsure, or gives nearly all images one class that was no majority.
 
-    Either sign is enough at its limit, and so are both together a little short of theirs.
+    Each sign is scaled to be 1 at its limit, and the two add up as a vector's parts do.
     """
     unsure, collapsed = max(0, 1 - sureness) / (1 - _LEAST_SURENESS), 0.0
     commonest = np.bincount(prediction).argmax()
@@ -56,13 +59,13 @@ def seems_to_guess(sureness: float, prediction: np.ndarray, former_labels: np.nd
     return math.hypot(unsure, collapsed) > 1
 
 
-def _is_lost(verdict: Verdict, held: Held) -> bool:
+def _is_lost(verdict: Verdict, held: Scored) -> bool:
     """Whether the model tells nothing apart here, so that to let these pass is to let all pass."""
-    (_, belief, prediction), found, labels = held.findings, held.outputs, held.samples.labels
-    before, chance = verdict.labelled_images(), 1 / belief.shape[1]
+    (_, logits, prediction), found, labels = held.head, held.extra, held.samples.labels
+    before, chance = verdict.labelled_images(), 1 / logits.shape[1]
     if (foreign := np.median(found["evidence"][:, -1]) > _UTTERLY_FOREIGN) or chance == 1:
         return bool(foreign)
-    usual = 1 - before.wrong.mean() if len(before.wrong) else 0.9
+    usual = 1 - before.wrong.mean() if len(before.wrong) else _ASSUMED_ACCURACY
     if labels[0] != UNLABELLED:
         return (prediction == labels).mean() - chance < _LEAST_SKILL * (usual - chance)
     sureness = (1 - found["doubt"].mean() - chance) / max(usual - chance, 1e-6)
@@ -70,17 +73,17 @@ def _is_lost(verdict: Verdict, held: Held) -> bool:
     return flagged > _MOSTLY_FLAGGED and seems_to_guess(sureness, prediction, before.label)
 
 
-def _warn_if_far_off(verdict: Verdict, held: Held) -> None:
+def _warn_if_far_off(verdict: Verdict, held: Scored) -> None:
     """The new verdict takes these images for ordinary, so this is the last chance to say it."""
-    found, labels, before = held.outputs, held.samples.labels, verdict.labelled_images()
+    found, labels, before = held.extra, held.samples.labels, verdict.labelled_images()
     flagged = verdict.flagged(found["p_value"], verdict.default_rate).mean()
     note(f"The old verdict flags {flagged:.1%} of these {len(labels)} images")
     signs = [f"{flagged:.0%} of them were flagged"] if flagged > _MOSTLY_FLAGGED else []
     if _fell(1 - before.doubt, 1 - found["doubt"]):
         then, now = 1 - before.doubt.mean(), 1 - found["doubt"].mean()
         signs.append(f"mean confidence fell from {then:.2f} to {now:.2f}")
-    if labels[0] != UNLABELLED and len(before.wrong) and held.findings.belief.shape[1] > 1:
-        right, then = held.findings.prediction == labels, 1 - before.wrong.mean()
+    if labels[0] != UNLABELLED and len(before.wrong) and held.head.logits.shape[1] > 1:
+        right, then = held.head.prediction == labels, 1 - before.wrong.mean()
         note(f"Accuracy is {right.mean():.1%} on them, and was {then:.1%}")
         if _fell(1 - before.wrong, right):
             warnings.warn(
@@ -101,7 +104,7 @@ def _check_all_good(samples: Samples, unknown: dict[str, int], only_class: Class
         return
     parents = {str(PurePath(name).parent) for name in samples.names}
     folders = sorted({*unknown, *map(str, known)} if unknown else parents)
-    if 1 < len(folders) < _FEWEST_SUBFOLDERS:
+    if 1 < len(folders) < FEWEST_SUBFOLDERS:
         raise TuringError(
             f"{some(folders)} may hold defects, which would become ordinary; give the folder "
             "of good images alone"
@@ -131,18 +134,18 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any) -> Model:
             f"calibrating needs {_FEWEST_GROUPS} or more distinct images or groups of the model's "
             f"classes, and there are {count}"
         )
-    wanted = (*Findings._fields, "p_value", "doubt", "evidence", "features")
-    found = intake.outputs_of(model, wanted, samples, "calibrating")
-    held = Held(Findings.of(found), samples, {name: found[name] for name in wanted[3:]})
+    extra = ("p_value", "doubt", "evidence", "features")
+    found = intake.outputs_of(model, (*HEAD_OUTPUTS, *extra), samples, "calibrating")
+    held = Scored(samples, HeadOutputs.of(found), {name: found[name] for name in extra})
     if samples.labels[0] == UNLABELLED or not model.description.class_names[1:]:
         new = unknown_kind(unit(found["features"]), found["evidence"], samples.groups)
         ledger.add(samples.names[new], "calibration", "unknown kind")
         held = held.select(np.flatnonzero(~new))
-    held = held.screened(ledger, "calibration")
+    held = held.without_outliers(ledger, "calibration")
     if _is_lost(scorer.verdict, held):
         raise TuringError(f"the model can no longer tell its classes apart on these; {_ADVICE}")
     _warn_if_far_off(scorer.verdict, held)
-    scorer.verdict.fit(held)
+    scorer.verdict.fit(held.calibration_set())
     if samples.labels[0] == UNLABELLED:  # the old site's guarantees would be a false promise here
         note("Without labels, the new model offers no --error-rate and no --coverage")
     return replace(

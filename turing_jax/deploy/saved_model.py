@@ -27,8 +27,8 @@ from turing_jax.deploy.migrations import migrate, stored_config
 from turing_jax.errors import TuringError
 from turing_jax.models.own_backbone import check_probe, probe
 from turing_jax.models.state import arrays_digest, get_arrays, restore
-from turing_jax.posthoc.constants import Constants
 from turing_jax.posthoc.detectors import DETECTORS
+from turing_jax.posthoc.verdict import Constants
 from turing_jax.runtime.storage import (
     flush,
     read_json,

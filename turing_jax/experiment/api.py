@@ -142,7 +142,7 @@ def fit_features(
     dataset = load_dataset(config, Vectors.source(features, labels, groups))
     description = Description(public(config), dataset.class_names, dataset.reader)
     scorer = build_scorer(description)
-    _, fitted_on = scorer.fit(dataset, config, scorer.encoder.for_samples(config.eval.batch_size))
+    fitted_on, _ = scorer.fit(dataset, config, scorer.encoder.for_samples(config.eval.batch_size))
     return Model(
         description,
         scorer,

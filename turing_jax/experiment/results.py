@@ -15,16 +15,16 @@ from turing_jax.data.samples import Samples
 from turing_jax.data.sources import is_openood
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.job import Job
-from turing_jax.posthoc.held import Held
 from turing_jax.report import events
 from turing_jax.report.galleries import Doubtful
 from turing_jax.report.page import render_page
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.devices import is_writer
-from turing_jax.runtime.spill import in_pieces
+from turing_jax.runtime.spill import in_pieces, selected
 from turing_jax.runtime.storage import local_path, replacing, write_json, write_text
 from turing_jax.scoring import evaluation
 from turing_jax.scoring.encoder import Encode
+from turing_jax.scoring.head import Scored
 from turing_jax.scoring.inference import Batch
 
 
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
     model: Contents
     encode: Encode
     fitted_on: Samples
-    left_out: Held | None  # what it would say of each of those without it, if that is known
+    left_out: Scored | None  # what it would say of each of those without it, if that is known
 
 
 def _set_aside(dataset: Dataset) -> Iterator[Doubtful]:
@@ -60,12 +60,12 @@ def _set_aside(dataset: Dataset) -> Iterator[Doubtful]:
                 yield Doubtful(name, given, "", None, reason, samples.picture(row))
 
 
-def _contradicted(left_out: Held, class_names: list[Any]) -> Iterator[Doubtful]:
+def _contradicted(left_out: Scored, class_names: list[Any]) -> Iterator[Doubtful]:
     """The labels that a left-out prediction contradicts, the most strongly first."""
-    (_, belief, prediction), samples = left_out.findings, left_out.samples
+    (_, all_logits, prediction), samples = left_out.head, left_out.samples
     wrong = np.flatnonzero(prediction != samples.labels)
     margins, pairs = np.empty(len(wrong)), np.c_[prediction, samples.labels][wrong]
-    for rows, logits in in_pieces(belief[wrong]):
+    for rows, logits in in_pieces(selected(all_logits, wrong)):
         margins[rows] = np.subtract(*np.take_along_axis(logits, pairs[rows], 1).T)
     for at in np.argsort(-margins, kind="stable"):
         predicted, given = [class_names[label] for label in pairs[at]]

@@ -148,7 +148,7 @@ def fitted(
     `encoding` makes another way to run the encoder.
     """
     config, dataset, description = job.config, job.dataset, job.description
-    method, held, saved_id = None, None, ""
+    method, left_out, saved_id = None, None, ""
     if reused := current and needs_of(config).holdout:
         stored = saved_model.load_contents(job.folder.model, job.backbone)
         description, scorer, fitted_on = stored.description, stored.scorer, dataset.train
@@ -168,13 +168,12 @@ def fitted(
     else:
         encode = scorer.encoder.for_samples(config.eval.batch_size, owner=job.folder.path)
     if not reused:
-        held, fitted_on = scorer.fit(dataset, config, encode)
+        fitted_on, left_out = scorer.fit(dataset, config, encode)
     heap.release()
     nearest = scorer.banked(fitted_on, config).names.tolist()
     model = saved_model.Contents(
         description, scorer, dataset.seen, job.origin, saved_id=saved_id, nearest=nearest
     )
-    left_out = held if held and held.samples is fitted_on else None
     return results.Outcome(model, encode, fitted_on, left_out)
 
 

@@ -154,6 +154,6 @@ class Method(nnx.Module):
         """The heads' evidence for `fused`."""
         return scores.energy(jnp.stack([head.logits for head in outputs.heads])).mean(0)
 
-    def belief(self, outputs: Outputs) -> Logits:
+    def class_logits(self, outputs: Outputs) -> Logits:
         """The logits of the class probabilities, before they are calibrated."""
         return outputs.logits

@@ -133,6 +133,6 @@ class Turing(Method):
     def head_energy(self, outputs: Outputs) -> Array:
         return super().head_energy(outputs._replace(heads=_deeper_half(outputs.heads)))
 
-    def belief(self, outputs: Outputs) -> Logits:
+    def class_logits(self, outputs: Outputs) -> Logits:
         """Without the mean-field factor, which measures novelty rather than error."""
         return mixture(jnp.stack([head.training_logits for head in _deeper_half(outputs.heads)]))

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from turing_jax.errors import TuringError
+from turing_jax.grouping import group_sizes
 
 
 def p_values(calibration: Float[Array, " held"], scores: Float[Array, " batch"]) -> Array:
@@ -15,13 +16,13 @@ def p_values(calibration: Float[Array, " held"], scores: Float[Array, " batch"])
     return (1 + higher) / (1 + len(calibration))
 
 
-def stand_ins(scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def group_quantiles(scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """One score for each of G groups, rising: the quantiles at k / (G + 1), each group weighing 1.
 
     For groups of like scores these are the groups' own. For unlike ones they vary less than one
     member of each would.
     """
-    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    group, sizes = group_sizes(groups)
     order, levels = np.argsort(scores), np.arange(1, len(sizes) + 1) / (len(sizes) + 1)
     return scores[order][np.searchsorted(np.cumsum(1 / sizes[group[order]]), levels * len(sizes))]
 

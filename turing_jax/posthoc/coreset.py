@@ -10,27 +10,21 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
+from turing_jax.posthoc.neighbours import squared_distances
+from turing_jax.posthoc.regression import variance_gaps
+
 Vectors = Float[np.ndarray, "vectors dims"]
-Reader = Callable[[int], Vectors]  # a picture's vectors, by its row
+ReadVectors = Callable[[int], Vectors]  # a picture's vectors, by its row
 
 _SKETCH_DIMS, _CANDIDATES_AT_ONCE = 48, 2**16
 _SHORTLISTED = 3  # for each point
 _LEAST_GAP, _OUT_OF_REACH = 1e-4, 1e3
 
 
-def squared_distances(x: Any, points: Any) -> Any:
-    return (x * x).sum(-1)[:, None] + (points * points).sum(-1)[None] - 2 * (x @ points.T)
-
-
 def log_gaps(x: Any, points: Any, whiten: Callable[[Any], Any]) -> Any:
-    """log(-log(1 - variance)), where variance = 1 - k^T (K + ridge I)^-1 k = 1 - |whiten(k)|^2.
-
-    The variance stops at 1. This goes on rising, so that far vectors stay ranked.
-    """
-    xp, distances = x.__array_namespace__(), squared_distances(x, points)
-    least = distances.min(-1)
-    explained = xp.square(whiten(xp.exp((least[:, None] - distances) / 2))).sum(-1)
-    return xp.log(xp.maximum(least - xp.log(explained + 1e-30), _LEAST_GAP))
+    """The log of `variance_gaps`, for these vectors and points."""
+    xp, gaps = x.__array_namespace__(), variance_gaps(squared_distances(x, points), whiten)
+    return xp.log(xp.maximum(gaps, _LEAST_GAP))
 
 
 def _kernel(x: Vectors, points: Vectors) -> np.ndarray:
@@ -49,7 +43,7 @@ def _farthest_first(sketches: Vectors, count: int) -> np.ndarray:
     return np.array(chosen)
 
 
-def _spread_places(read: Reader, pictures: int, count: int, sketch: Vectors) -> np.ndarray:
+def _spread_places(read: ReadVectors, pictures: int, count: int, sketch: Vectors) -> np.ndarray:
     """The picture and the vector of each point. Each batch of candidates vies with those kept."""
     sketches, places = [], []
     for row in range(pictures):
@@ -74,12 +68,12 @@ def _least_explained(candidates: Vectors, count: int, ridge: float) -> np.ndarra
 class Coreset(NamedTuple):
     points: Vectors
     owners: np.ndarray  # the group that each came from
-    understudies: Vectors  # what would have been chosen in its place, without that group
+    replacement_points: Vectors  # what would have been chosen in its place, without that group
     replaceable: np.ndarray  # false where no other group has anything there
     ridge: float
 
     @classmethod
-    def fit(cls, read: Reader, groups: np.ndarray, count: int, ridge: float) -> "Coreset":
+    def fit(cls, read: ReadVectors, groups: np.ndarray, count: int, ridge: float) -> "Coreset":
         dims = read(0).shape[1]
         sketch = np.random.default_rng(0).standard_normal((dims, _SKETCH_DIMS), np.float32)
         sketch = np.eye(dims, dtype=np.float32) if dims <= _SKETCH_DIMS else sketch
@@ -87,7 +81,9 @@ class Coreset(NamedTuple):
         points = np.concatenate([read(row)[places[rows == row]] for row in np.unique(rows)])
         chosen = _least_explained(points, count, ridge)
         points, owners = points[chosen], groups[rows[chosen]]
-        return cls(points, owners, *_understudies(read, groups, points, owners, sketch), ridge)
+        return cls(
+            points, owners, *_replacement_points(read, groups, points, owners, sketch), ridge
+        )
 
     def _factor(self, kernel: np.ndarray) -> np.ndarray:
         kernel[np.diag_indices_from(kernel)] = 1 + self.ridge
@@ -99,15 +95,18 @@ class Coreset(NamedTuple):
         factor = self._factor(_kernel(points, points))
         return scipy.linalg.solve_triangular(factor, np.eye(len(factor)), lower=True).T
 
-    def left_out(self, read: Reader, groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield each picture's row and `log_gaps`, with understudies for its own group's points."""
+    def left_out(self, read: ReadVectors, groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each picture's row and `log_gaps`, with its own group's points replaced."""
         whole = _kernel(self.points, self.points)
         for group in np.unique(groups):
             own = self.owners == group
-            points, kernel = np.where(own[:, None], self.understudies, self.points), whole.copy()
+            points, kernel = (
+                np.where(own[:, None], self.replacement_points, self.points),
+                whole.copy(),
+            )
             kernel[own] = _kernel(points[own], points)
             kernel[:, own] = kernel[own].T
-            # A point with no understudy is put out of every vector's reach.
+            # A point with no replacement is put out of every vector's reach.
             gone = own & ~self.replaceable
             kernel[gone], kernel[:, gone], points[gone] = 0, 0, _OUT_OF_REACH
             factor = self._factor(kernel)
@@ -119,8 +118,8 @@ class Coreset(NamedTuple):
                 yield row, log_gaps(read(row), points, whiten)
 
 
-def _understudies(
-    read: Reader, groups: np.ndarray, points: Vectors, owners: np.ndarray, sketch: Vectors
+def _replacement_points(
+    read: ReadVectors, groups: np.ndarray, points: Vectors, owners: np.ndarray, sketch: Vectors
 ) -> tuple[Vectors, np.ndarray]:
     """Of the other groups' vectors that a point is nearest to, the farthest from all other points.
 

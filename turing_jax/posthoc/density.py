@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from turing_jax.posthoc.covariance import inverse_root
+from turing_jax.errors import TuringError
 
 _MOST_DIMS = 2048  # a covariance takes the square of this
 
@@ -18,6 +18,16 @@ def _folded(x: Any, dims: int) -> Any:
         return x
     padded = x.__array_namespace__().pad(x, [(0, 0), (0, -x.shape[1] % dims)])
     return padded.reshape(len(x), -1, dims).sum(1)
+
+
+def inverse_root(matrix: Float[np.ndarray, "n n"], name: str) -> Float[np.ndarray, "n n"]:
+    """Return R with R R^T = matrix^-1, so that x^T matrix^-1 x = ||x R||^2."""
+    if not np.isfinite(matrix).all():
+        raise TuringError(f"{name} is not finite, so the network's outputs are not")
+    try:
+        return np.linalg.inv(np.linalg.cholesky(matrix)).T
+    except np.linalg.LinAlgError as error:
+        raise TuringError(f"{name} is not positive definite") from error
 
 
 class Gaussians(NamedTuple):

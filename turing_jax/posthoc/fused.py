@@ -10,10 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from turing_jax.grouping import group_sizes
+
 Evidence = Float[Array, "batch sources"]
 
 # Evidence is a logarithm. What moves it by less is rounding, such as that of float16.
-_LEAST_SPREAD, _UNWATCHED = 1e-3, 1e15
+_LEAST_SPREAD = 1e-3
+UNWATCHED = 1e15  # as a source's spread, this silences it
+_FAR_FENCE = 3  # Tukey's, in interquartile ranges
+# In standard deviations: a gate's room above harmless changes, and below ruinous ones.
 _HARMLESS_MARGIN, _LEAST_MARGIN, _RUINED_MARGIN = 1.25, 0.4, 1.3
 
 
@@ -22,10 +27,11 @@ def gather(distances: list[Array], head_energy: Array) -> Evidence:
     return jnp.stack([*(jnp.log(distance + 1e-6) for distance in distances), head_energy], axis=1)
 
 
-def tamed(values: np.ndarray) -> np.ndarray:
+def winsorize(values: np.ndarray) -> np.ndarray:
     """Hold each column to near its quartiles, so that a few rows cannot move its moments."""
     low, high = np.quantile(values, [0.25, 0.75], axis=0)
-    return values.astype(np.float64).clip(low - 3 * (high - low), high + 3 * (high - low))
+    margin = _FAR_FENCE * (high - low)
+    return values.astype(np.float64).clip(low - margin, high + margin)
 
 
 def fit_scales(evidence: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -33,8 +39,8 @@ def fit_scales(evidence: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np
 
     Each group weighs 1. An early source that never varied is not watched.
     """
-    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    values, count = tamed(evidence), len(sizes)
+    group, sizes = group_sizes(groups)
+    values, count = winsorize(evidence), len(sizes)
     moments = np.zeros((count, 2, evidence.shape[1]))
     np.add.at(moments, group, np.stack([values, values**2], axis=1) / sizes[group, None, None])
 
@@ -43,7 +49,7 @@ def fit_scales(evidence: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np
         return mean, np.sqrt(np.maximum(square - mean**2, 0)) + 1e-6
 
     mean, spread = scales(moments.mean(0))
-    spread[:-1][spread[:-1] < _LEAST_SPREAD] = _UNWATCHED
+    spread[:-1][spread[:-1] < _LEAST_SPREAD] = UNWATCHED
     others_mean, others_spread = scales((moments.sum(0) - moments[group]) / max(1, count - 1))
     left_out = (evidence - others_mean) / np.maximum(others_spread, spread / 2)
     return np.stack([mean, spread]), left_out.astype(np.float32)
@@ -55,7 +61,7 @@ def fit_gates(ordinary: np.ndarray, harmless: list[np.ndarray], ruined: list[np.
     A gate lies well above all that is harmless. The source that best shows some kind of ruin
     comes nearer, if it must to catch it.
     """
-    usual = np.quantile(tamed(ordinary), 0.99, axis=0)
+    usual = np.quantile(winsorize(ordinary), 0.99, axis=0)
     calm = np.max([usual, *(np.quantile(each, 0.9, axis=0) for each in harmless)], axis=0)
     gates = calm + _HARMLESS_MARGIN
     for least in (np.quantile(each, 0.1, axis=0) for each in ruined):

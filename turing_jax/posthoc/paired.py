@@ -3,6 +3,8 @@
 import numpy as np
 import scipy
 
+from turing_jax.grouping import group_sizes
+
 LEVEL = 0.05
 
 
@@ -26,7 +28,7 @@ def difference(right: np.ndarray, other_right: np.ndarray, groups: np.ndarray) -
     The interval adds a group that favours each side, so that it holds when few samples differ
     (Bonett and Price 2012).
     """
-    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    group, sizes = group_sizes(groups)
     sums = np.bincount(group, right.astype(int) - other_right).round().astype(int)
     usual = sizes.mean()
     gains, sizes = np.r_[sums, usual, -usual], np.r_[sizes, usual, usual]

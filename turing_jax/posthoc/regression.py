@@ -4,14 +4,14 @@ The kernel is exp(-|a - b|^2 / 2). Both forms predict alike from their stored po
 kernel to them, the mean is k `weights` and the variance is 1 - |k `root`|^2.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # its parts load when first used, which prediction is spared
 from jaxtyping import Float, Int
 
-from turing_jax.runtime.spill import Spilled
+from turing_jax.runtime.spill import empty_table
 
 Rows = Float[np.ndarray, "rows dims"]
 Indices = Int[np.ndarray, " rows"]
@@ -23,7 +23,7 @@ _JITTER = 1e-3
 class Solution(NamedTuple):
     weights: Float[np.ndarray, "points classes"]
     root: Float[np.ndarray, "points points"]
-    left_out_mean: Float[np.ndarray, "rows classes"] | Spilled
+    left_out_mean: Any  # a table of (rows, classes)
     left_out_variance: Float[np.ndarray, " rows"]
 
 
@@ -33,6 +33,27 @@ def kernel(a: Rows, b: Rows) -> np.ndarray:
     exponent -= np.square(a).sum(1)[:, None] / 2
     exponent -= np.square(b).sum(1) / 2
     return np.exp(exponent, out=exponent)
+
+
+def relative_kernel(distances: Any) -> tuple[Any, Any]:
+    """The least squared distance, and the kernel over its largest value, which cannot underflow."""
+    least = distances.min(-1)
+    return least, distances.__array_namespace__().exp((least[:, None] - distances) / 2)
+
+
+def times(root: Any) -> Callable[[Any], Any]:
+    """The `whiten` of a stored root."""
+    return lambda k: k @ root
+
+
+def variance_gaps(distances: Any, whiten: Callable[[Any], Any]) -> Any:
+    """-log(1 - variance), where variance = 1 - k^T (K + ridge I)^-1 k = 1 - |whiten(k)|^2.
+
+    `distances` are squared, to the stored points. The variance stops at 1. This goes on rising, so
+    that far rows stay ranked.
+    """
+    xp, (least, k) = distances.__array_namespace__(), relative_kernel(distances)
+    return least - xp.log(xp.square(whiten(k)).sum(-1) + 1e-30)
 
 
 def _members(groups: Indices) -> list[np.ndarray]:
@@ -109,7 +130,7 @@ def solve_through(
     projected = np.empty_like(moments)
     for columns in _chunks(classes):
         projected[:, columns] = basis.T @ moments[:, columns]
-    mean, variance = Spilled(len(x), classes), np.empty(len(x))
+    mean, variance = empty_table(len(x), classes), np.empty(len(x))
 
     stretch, members, of_points = np.sqrt(strengths + ridge), _members(groups), groups[stored]
     ends = np.cumsum([len(rows) for rows in members])

@@ -12,14 +12,18 @@ from jaxtyping import Array
 
 from turing_jax.models.state import Arrays, stored_as
 from turing_jax.posthoc import fused, outliers, regression
-from turing_jax.posthoc.constants import Constants
-from turing_jax.posthoc.held import Findings
-from turing_jax.posthoc.neighbours import unit
-from turing_jax.runtime.spill import Spilled, derived, in_pieces
+from turing_jax.posthoc.neighbours import nearest_of_others, unit
+from turing_jax.posthoc.regression import relative_kernel, times, variance_gaps
+from turing_jax.posthoc.verdict import Constants, HeadOutputs
+from turing_jax.runtime.spill import derived, in_pieces
 
 Embeddings = list[Any]  # for each exit from shallow to deep, a table of (images, parts, dims)
 
+# An outlier is this many deviations from its neighbours, or has 100 times more or less length.
 _FAR_NEIGHBOURS, _FAR_LENGTH = 5.0, np.log(100)
+# In the heads' evidence, each in its own deviations: the largest class's mean, which speaks for
+# the image, and then the last exit's remoteness and the isolation, which speak against it.
+_TERM_WEIGHTS = np.array([-1, 0.7, 0.5])
 # The last two exits' shares in the head's mean, and in its variance. The earlier of them reacts to
 # harmless re-saving, so the variance leans on the later.
 _ALONE = np.array([[0, 1], [0, 1]], np.float32)
@@ -62,13 +66,6 @@ class _Products(NamedTuple):
         return self.rows + self.points - 2 * self.between
 
 
-def _relative_kernel(products: _Products) -> tuple[Array, Array]:
-    """The least squared distance, and the kernel over its largest value, which cannot underflow."""
-    distances = products.squared_distances()
-    least = distances.min(-1)
-    return least, jnp.exp((least[:, None] - distances) / 2)
-
-
 def _joined_products(exits: list[_Products], shares: Any) -> _Products:
     if len(exits) == 1:
         return exits[0]
@@ -97,7 +94,7 @@ def _inducing(groups: np.ndarray, count: int, rng: np.random.Generator) -> np.nd
     return np.sort(order[np.argsort(turns, kind="stable")[:count]])
 
 
-def _loss(means: np.ndarray | Spilled, labels: np.ndarray) -> float:
+def _loss(means: Any, labels: np.ndarray) -> float:
     """The squared error against one-hot labels, less a constant."""
     return sum(
         np.square(mean).sum(dtype=float)
@@ -137,11 +134,13 @@ class SolvedExits(nnx.Module):
         self, embeddings: Embeddings, labels: np.ndarray, groups: np.ndarray
     ) -> np.ndarray:
         """True for the few rows that are far from all others at some exit, or have no length."""
-        lonely = np.column_stack([outliers.loneliness(x, groups) for x in self._scale(embeddings)])
+        distances = np.column_stack(
+            [outliers.log_knn_distance(x, groups) for x in self._scale(embeddings)]
+        )
         lengths = np.column_stack(list(map(_lengths, embeddings)))
         odd = (abs(lengths - np.median(lengths, axis=0)) > _FAR_LENGTH).any(1)
         odd &= odd.mean() < outliers.MOST_SHARE
-        return odd | outliers.far_out(lonely, labels, groups, _FAR_NEIGHBOURS)
+        return odd | outliers.far_out(distances, labels, groups, _FAR_NEIGHBOURS)
 
     def fit(
         self,
@@ -151,7 +150,7 @@ class SolvedExits(nnx.Module):
         *,
         ridge: float,
         exact_up_to: int,
-    ) -> tuple[Findings, np.ndarray]:
+    ) -> tuple[HeadOutputs, np.ndarray]:
         """Return what `__call__` would of each row, had its group been left out.
 
         The last exit predicts, alone or with the one before.
@@ -180,17 +179,15 @@ class SolvedExits(nnx.Module):
             gaps[:, depth] = -np.log1p(-solution.left_out_variance.clip(0, 1 - 1e-15))
         tokens = derived(lambda x: self.directions(x[:, 0]), embeddings[-1])
         length = _lengths(embeddings[-1])
-        distances, places = outliers.nearest_of_others(
-            tokens, stored, groups, self.constants.neighbours
-        )
+        distances, places = nearest_of_others(tokens, stored, groups, self.constants.neighbours)
         self.head.put(weights=best.weights, shares=shares, length=np.median(length)[None])
         self.head.put(tokens=tokens[stored], spacing=distances[stored].mean(1))
         return self._left_out(
             _Raw(best.left_out_mean, np.ones_like(length), gaps, distances, places, length)
         )
 
-    def _left_out(self, raw: _Raw) -> tuple[Findings, np.ndarray]:
-        """Fit the mix of the heads' evidence, and turn the means into beliefs in their place."""
+    def _left_out(self, raw: _Raw) -> tuple[HeadOutputs, np.ndarray]:
+        """Fit the mix of the heads' evidence, and turn the means into logits in their place."""
 
         def pieces() -> Iterator[tuple[slice, _Raw]]:
             for rows, mean in in_pieces(raw.mean):
@@ -198,14 +195,14 @@ class SolvedExits(nnx.Module):
 
         terms = np.concatenate([self._terms(piece)[1] for _, piece in pieces()])
         # With one class the mean says nothing that the variance does not.
-        weights = np.array([-1 if self.classes > 1 else 0, 0.7, 0.5])
-        self.head.put(mix=weights / (fused.tamed(terms).std(0) + 1e-6))
+        weights = _TERM_WEIGHTS * [self.classes > 1, 1, 1]
+        self.head.put(mix=weights / (fused.winsorize(terms).std(0) + 1e-6))
         found = []
         for rows, piece in pieces():
-            (evidence, raw.mean[rows], prediction), remoteness = self._findings(piece)
+            (evidence, raw.mean[rows], prediction), remoteness = self._outputs(piece)
             found.append((evidence, prediction, remoteness))
         evidence, prediction, remoteness = map(np.concatenate, zip(*found, strict=True))
-        return Findings(evidence, raw.mean, prediction), remoteness
+        return HeadOutputs(evidence, raw.mean, prediction), remoteness
 
     def _goes_by_direction(self, dims: int) -> bool:
         """Between classes lies the centre, where a bland stray would seem near to all of them. So
@@ -213,10 +210,7 @@ class SolvedExits(nnx.Module):
         return self.classes > 1 and dims >= self.constants.dims_for_unit
 
     def _terms(self, raw: _Raw) -> tuple[Any, Any]:
-        """Return each exit's remoteness, log(-log(1 - variance)), and the heads' three terms.
-
-        The variance itself stops at 1. This goes on rising, so that far images stay ranked.
-        """
+        """Each exit's remoteness, the log of its `variance_gaps`, and the heads' three terms."""
         xp = raw.gaps.__array_namespace__()
         remoteness = xp.log(xp.maximum(raw.gaps, self.constants.least_variance))
         # The nearest neighbour's distance, less half of what is usual around there.
@@ -226,15 +220,15 @@ class SolvedExits(nnx.Module):
         largest = raw.mean.max(-1) * raw.nearness
         return remoteness, xp.stack([largest, remoteness[:, -1], isolation], axis=1)
 
-    def _findings(self, raw: _Raw) -> tuple[Findings, Any]:
+    def _outputs(self, raw: _Raw) -> tuple[HeadOutputs, Any]:
         xp, (remoteness, terms) = raw.gaps.__array_namespace__(), self._terms(raw)
         heads = (terms * self.head["mix"][None]).sum(-1, keepdims=True)
         stretch = [abs(raw.length - self.head["length"][0])[:, None]] if self.watch_length else []
         evidence = xp.concatenate([*stretch, remoteness[:, :-1], heads], axis=1)
-        belief = self.constants.logits_per_mean * raw.mean * raw.nearness[:, None]
-        return Findings(evidence, belief, raw.mean.argmax(-1)), remoteness
+        logits = self.constants.logits_per_mean * raw.mean * raw.nearness[:, None]
+        return HeadOutputs(evidence, logits, raw.mean.argmax(-1)), remoteness
 
-    def __call__(self, embeddings: Embeddings) -> tuple[Findings, Array]:
+    def __call__(self, embeddings: Embeddings) -> tuple[HeadOutputs, Array]:
         """Also return each exit's remoteness."""
         xs, gaps = list(map(self._standardised, self.depths, embeddings)), []
         exits = [_Products.of(x, s["points"]) for s, x in zip(self.depths, xs, strict=True)]
@@ -242,13 +236,12 @@ class SolvedExits(nnx.Module):
         if self._goes_by_direction(sum(x.shape[1] for x in xs[-2:])):
             last = last.of_directions()
         for state, products in zip(self.depths, [*exits[:-1], last], strict=True):
-            least, kernel = _relative_kernel(products)
-            gaps.append(least - jnp.log(jnp.square(kernel @ state["root"]).sum(-1) + 1e-30))
-        least, kernel = _relative_kernel(for_mean)
+            gaps.append(variance_gaps(products.squared_distances(), times(state["root"])))
+        least, kernel = relative_kernel(for_mean.squared_distances())
         tokens = _Products.of(self.directions(embeddings[-1][:, 0]), self.head["tokens"])
         count = min(self.constants.neighbours, len(self.head["tokens"]))
         closeness, places = jax.lax.top_k(-tokens.squared_distances(), count)
         means = kernel @ self.head["weights"], jnp.exp(-least / 2)
-        return self._findings(
+        return self._outputs(
             _Raw(*means, jnp.stack(gaps, axis=1), -closeness, places, _log_length(embeddings[-1]))
         )

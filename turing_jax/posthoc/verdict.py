@@ -5,7 +5,8 @@ A trained network, a frozen backbone and a user's own embeddings all end here.
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from turing_jax.data.copies import firsts
 from turing_jax.errors import TuringError
+from turing_jax.grouping import firsts
 from turing_jax.models.state import Arrays, stored_as
-from turing_jax.posthoc import conformal, fused, relief, scores
-from turing_jax.posthoc.constants import Constants
+from turing_jax.posthoc import conformal, fused, scores
 from turing_jax.posthoc.guarantees import (
     UNFAIR,
     Acceptance,
@@ -25,27 +25,95 @@ from turing_jax.posthoc.guarantees import (
     acceptance,
     least_probabilities,
 )
-from turing_jax.posthoc.held import Findings, Held
+from turing_jax.posthoc.relief import fit_class_offsets, lowering, overflagged
 from turing_jax.posthoc.temperature import enough_rows, fit_temperature
+from turing_jax.runtime.spill import selected
 
 SCORE = "score/"
+HEAD_OUTPUTS = ("raw_evidence", "class_logits", "prediction")
 RAW_MAP, MAP = "raw_map", "map"  # the last source's evidence at each patch; and standardised
 
 _LABELLED_KEYS = ("doubt", "wrong", "truth", "p_value", "label")  # those of `Labelled`, as stored
 _ROWS_AT_ONCE = 256
 _FEWEST_TO_SPARE = 100  # with fewer calibration images, the temperature needs them too
+_GROUPS_PER_RESTORED_OUTLIER = 100
 _CEILING = np.array([-1e-4])  # just below 0, so that the prediction is the most probable class
 
 
-def _capped(belief: Any, prediction: Any, ceiling: Any) -> Array:
+class Constants(NamedTuple):
+    false_alarm_rate: float = 0.05
+    # An early source is silent until an image is `gate` standard deviations out, and then rises
+    # by `slope`. Added as it is, its noise would drown the heads on a merely unfamiliar object.
+    gate: float = 2.5
+    slope: float = 3.0
+    # Of a trained network. Its last stage is left to the heads, which read it better.
+    depths: tuple[float, ...] = (0, 1 / 3, 2 / 3)
+    channels: int = 128  # a density costs the square of this, and neighbouring ones are alike
+    pixel_scales: int = 2
+    # Of solved exits. The first parts damage from re-saving best; later ones react to JPEG.
+    exit_gates: tuple[float, ...] = (3.25, 4.5)
+    dims_for_unit: int = 32  # in fewer, a vector's length is too much of what it says
+    logits_per_mean: float = 10.0
+    least_variance: float = 1e-4
+    neighbours: int = 5
+    # Of inspection.
+    peak_patches: int = 10  # a picture's evidence is the mean of its highest
+    background_share: float = 0.5  # of its mean, which is taken from each patch's
+    picture_gate: float = 4.5
+
+
+class HeadOutputs(NamedTuple):
+    """What a head makes of samples, before any calibration."""
+
+    raw_evidence: Any  # (images, sources): how unfamiliar each is, by the heads last
+    logits: Any  # (images, classes); of a whole training set, a table that may be on disk
+    prediction: Any
+
+    @classmethod
+    def of(cls, outputs: Mapping[str, Any]) -> "HeadOutputs":
+        return cls(*(outputs[name] for name in HEAD_OUTPUTS))
+
+    def named(self) -> dict[str, Any]:
+        return dict(zip(HEAD_OUTPUTS, self, strict=True))
+
+    def select(self, rows: Any) -> "HeadOutputs":
+        logits = selected(self.logits, rows)
+        return HeadOutputs(self.raw_evidence[rows], logits, self.prediction[rows])
+
+    def read(self, rows: Any) -> "HeadOutputs":
+        return HeadOutputs(*(table[rows] for table in self))
+
+
+@dataclass(frozen=True)
+class CalibrationSet:
+    """Outputs that no fit has seen: of a hold-out, of a new site, or left out group by group."""
+
+    outputs: HeadOutputs
+    labels: np.ndarray  # -1 for none
+    groups: np.ndarray
+    copies: np.ndarray  # equal for copies of one sample
+    outliers: int = 0  # how many groups were set aside as such
+
+    def __add__(self, other: "CalibrationSet") -> "CalibrationSet":
+        pairs = zip(self.outputs, other.outputs, strict=True)
+        return CalibrationSet(
+            HeadOutputs(*(np.concatenate([ours[:], theirs[:]]) for ours, theirs in pairs)),
+            np.r_[self.labels, other.labels],
+            np.r_[self.groups, other.groups],
+            np.r_[self.copies, other.copies],
+            self.outliers + other.outliers,
+        )
+
+
+def _capped(logits: Any, prediction: Any, ceiling: Any) -> Array:
     """Hold the other classes' logits to the predicted one's plus `ceiling`."""
-    chosen = np.arange(belief.shape[-1], dtype=np.int32)[None] == prediction[:, None]
-    own = jnp.where(chosen, belief, 0.0).sum(-1, keepdims=True)
-    return jnp.where(chosen, belief, jnp.minimum(belief, own + ceiling))
+    chosen = np.arange(logits.shape[-1], dtype=np.int32)[None] == prediction[:, None]
+    own = jnp.where(chosen, logits, 0.0).sum(-1, keepdims=True)
+    return jnp.where(chosen, logits, jnp.minimum(logits, own + ceiling))
 
 
 class Verdict(nnx.Module):
-    array_keys = stored_as("state", "relief", "labelled", "unfair")
+    array_keys = stored_as("state", "labelled", "unfair", class_offsets="relief")
 
     def __init__(
         self, reasons: tuple[str, ...], gates: tuple[float, ...], constants: Constants
@@ -59,7 +127,7 @@ class Verdict(nnx.Module):
             ceiling=_CEILING,
             gates=gates,
         )
-        self.relief, self.labelled, self.unfair = Arrays(), Arrays(), Arrays()
+        self.class_offsets, self.labelled, self.unfair = Arrays(), Arrays(), Arrays()
 
     @property
     def calibration_size(self) -> int:
@@ -79,18 +147,18 @@ class Verdict(nnx.Module):
     def _objections(self, evidence: Array) -> Array:
         return fused.objections(evidence, self.state["gates"], self.constants.slope)
 
-    def __call__(self, found: Findings) -> dict[str, Array]:
+    def __call__(self, found: HeadOutputs) -> dict[str, Array]:
         evidence = fused.standardise(self.state["standardisation"], found.raw_evidence)
         objections = self._objections(evidence)
         score = fused.combine(objections)
-        logits = _capped(found.belief, found.prediction, self.state["ceiling"][0])
+        logits = _capped(found.logits, found.prediction, self.state["ceiling"][0])
         logits = logits / self.state["temperature"][0]
         doubt = scores.doubt(logits, found.prediction)
         log_probabilities = logits + scores.energy(logits)[:, None]
         probabilities = jnp.exp(log_probabilities)
-        if self.relief.all():
-            score -= relief.lowering(probabilities, self.relief["relief"], self.relief["typical"])
-        return found._asdict() | {
+        if offsets := self.class_offsets.all():
+            score -= lowering(probabilities, offsets["relief"], offsets["typical"])
+        return found.named() | {
             SCORE + "fused": score,
             "evidence": evidence,
             "p_value": conformal.p_values(self.state["calibration"], score),
@@ -107,7 +175,7 @@ class Verdict(nnx.Module):
         mean, spread = self.state["standardisation"][:, -1]
         return {MAP: (outputs[RAW_MAP] - mean) / spread} if RAW_MAP in outputs else {}
 
-    def batches(self, found: Findings) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
+    def batches(self, found: HeadOutputs) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
         """Judge NumPy arrays of any length, and yield each batch's rows and outputs."""
         judge, count = jax.jit(lambda batch: self(batch)), len(found.prediction)
         for start in range(0, count, _ROWS_AT_ONCE):
@@ -116,71 +184,74 @@ class Verdict(nnx.Module):
             unpadded = {name: np.asarray(value)[: count - start] for name, value in outputs.items()}
             yield slice(start, rows[-1] + 1), unpadded
 
-    def fit(self, held: Held, unfair: tuple[int, ...] = ()) -> None:
+    def fit(
+        self,
+        held: CalibrationSet,
+        unfair: tuple[int, ...] = (),
+        tuning: CalibrationSet | None = None,
+        scale_temperature: bool = True,
+    ) -> None:
         """Set the scales, the temperature, the p-values and the guarantees. A group counts once.
 
-        Of the `unfair` classes, `held` may lack the very images that pass for another class.
+        Of the `unfair` classes, `held` may lack the very images that pass for another class. With
+        `tuning`, those other images give the scales and the temperature.
         """
         self.unfair = Arrays(classes=unfair) if unfair else Arrays()
-        labels, groups = held.samples.labels, held.samples.groups
-        if held.scales is not None:
-            self.state.put(standardisation=held.scales)
-            return self.warn_if_few()
-        if len(firsts(groups)) < 2:
+        group_count = len(firsts(held.groups))
+        if group_count < 2:
             raise TuringError("calibrating needs images of two or more groups that are no copies")
-        tuning = held.tuning or held
-        scales, evidence = fused.fit_scales(tuning.findings.raw_evidence, tuning.samples.groups)
-        if held.tuning:
-            evidence = fused.standardise(scales.astype(np.float32), held.findings.raw_evidence)
+        if tuning:
+            scales, _ = fused.fit_scales(tuning.outputs.raw_evidence, tuning.groups)
+            evidence = fused.standardise(scales.astype(np.float32), held.outputs.raw_evidence)
+        else:
+            scales, evidence = fused.fit_scales(held.outputs.raw_evidence, held.groups)
         self.state.put(standardisation=scales)
-        if held.gates is not None:
-            self.state.put(gates=held.gates)
-        if held.tempered and (labels >= 0).any():
-            few = held.tuning and len(firsts(groups)) < _FEWEST_TO_SPARE
-            self._fit_temperature(tuning + held if few else tuning)
+        if scale_temperature and (held.labels >= 0).any():
+            if tuning and group_count < _FEWEST_TO_SPARE:
+                tuning += held
+            self._fit_temperature(tuning or held)
         fuse = jax.jit(lambda evidence: fused.combine(self._objections(evidence)))
-        ranked = conformal.stand_ins(self._relieved(np.asarray(fuse(evidence)), held), groups)
-        # Up to one outlier in a hundred is taken for the set's own tail, and still counts.
-        tail = ranked[-1].repeat(min(held.outliers, len(ranked) // 100))
-        self.state.put(calibration=np.r_[ranked, tail])
+        score = self._fit_class_offsets(np.asarray(fuse(evidence)), held)
+        ranked = conformal.group_quantiles(score, held.groups)
+        # Any set has a tail, so a few of the outliers come back as copies of the highest score.
+        restored = min(held.outliers, len(ranked) // _GROUPS_PER_RESTORED_OUTLIER)
+        self.state.put(calibration=np.r_[ranked, ranked[-1].repeat(restored)])
         self._record(held)
         self.warn_if_few()
 
-    def _fit_temperature(self, held: Held) -> None:
-        rows = firsts(held.samples.copies)
-        rows = rows[held.samples.labels[rows] >= 0]
-        rows = rows[enough_rows(len(rows), held.findings.belief.shape[1])]
-        _, belief, prediction = held.findings.read(rows)
-        logits = np.asarray(jax.jit(_capped)(belief, prediction, _CEILING[0]))
-        self.state.put(
-            ceiling=_CEILING, temperature=[fit_temperature(logits, held.samples.labels[rows])]
-        )
+    def _fit_temperature(self, held: CalibrationSet) -> None:
+        rows = firsts(held.copies)
+        rows = rows[held.labels[rows] >= 0]
+        rows = rows[enough_rows(len(rows), held.outputs.logits.shape[1])]
+        _, logits, prediction = held.outputs.read(rows)
+        logits = np.asarray(jax.jit(_capped)(logits, prediction, _CEILING[0]))
+        self.state.put(ceiling=_CEILING, temperature=[fit_temperature(logits, held.labels[rows])])
 
-    def _relieved(self, score: np.ndarray, held: Held) -> np.ndarray:
-        """Fit the relief of the classes that need one, and return the scores under it."""
-        labels, prediction = held.samples.labels, held.findings.prediction
-        if self.relief.all():  # a site without labels may need it for the same classes
-            relieved = self.relief["relief"][prediction] > 0
-            labels = np.where((labels < 0) & relieved, prediction, labels)
-        groups, self.relief = held.samples.groups, Arrays()
+    def _fit_class_offsets(self, score: np.ndarray, held: CalibrationSet) -> np.ndarray:
+        """Give an offset to each class that needs one, and return the scores under them."""
+        labels, groups, prediction = held.labels, held.groups, held.outputs.prediction
+        if self.class_offsets.all():  # a site without labels may need them for the same classes
+            had_one = self.class_offsets["relief"][prediction] > 0
+            labels = np.where((labels < 0) & had_one, prediction, labels)
+        self.class_offsets = Arrays()
         rate = conformal.default_rate(len(firsts(groups)), self.constants.false_alarm_rate)
-        if not len(classes := relief.overflagged(score, labels, groups, rate)):
+        if not len(classes := overflagged(score, labels, groups, rate)):
             return score
-        batches = self.batches(held.findings)
+        batches = self.batches(held.outputs)
         probabilities = np.concatenate([batch["probabilities"][:, classes] for _, batch in batches])
-        found = relief.fit_relief(score, probabilities, labels, groups, classes, rate)
-        count = held.findings.belief.shape[1]
-        amounts, typical = np.zeros(count), np.ones(count)
-        amounts[classes], typical[classes] = found
-        self.relief.put(relief=amounts, typical=typical)
-        return score - relief.lowering(probabilities, *found)
+        found = fit_class_offsets(score, probabilities, labels, groups, classes, rate)
+        count = held.outputs.logits.shape[1]
+        offsets, typical = np.zeros(count), np.ones(count)
+        offsets[classes], typical[classes] = found
+        self.class_offsets.put(relief=offsets, typical=typical)
+        return score - lowering(probabilities, *found)
 
-    def _record(self, held: Held) -> None:
+    def _record(self, held: CalibrationSet) -> None:
         """Keep what the guarantees need to know of one labelled image of each group."""
-        order = np.random.default_rng(8).permutation(np.flatnonzero(held.samples.labels >= 0))
-        rows, columns = order[firsts(held.samples.groups[order])], []
-        for at, batch in self.batches(held.findings.select(rows)):
-            labels = held.samples.labels[rows[at]]
+        order = np.random.default_rng(8).permutation(np.flatnonzero(held.labels >= 0))
+        rows, columns = order[firsts(held.groups[order])], []
+        for at, batch in self.batches(held.outputs.select(rows)):
+            labels = held.labels[rows[at]]
             truth = np.take_along_axis(batch["probabilities"], labels[:, None], 1)[:, 0]
             wrong = batch["prediction"] != labels
             columns.append((batch["doubt"], wrong, truth, batch["p_value"], labels))

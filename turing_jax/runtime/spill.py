@@ -1,10 +1,10 @@
 """Tables that are too large to hold: on disk, or computed as they are read.
 
-A memory map would not do, since the pages that it touches count as the process's memory.
+Each has `shape`, `dtype` and `table[rows]`, as an array has. A memory map would not do, since the
+pages that it touches count as the process's memory.
 """
 
-import copy
-import io
+import errno
 import math
 import os
 import tempfile
@@ -20,86 +20,90 @@ _MOST_BYTES_IN_MEMORY = 2**26
 _NUMBERS_AT_ONCE, _ROWS_AT_ONCE = 2**22, 1024
 
 
-class Spilled:
-    """Rows of float32. `table[rows]` is a view of those rows, and `np.asarray` reads a view."""
+class DiskTable:
+    """Arrays of one shape, end to end in a file."""
 
-    dtype = np.dtype(np.float32)
-
-    def __init__(self, rows: int, columns: int) -> None:
-        self.rows, self.columns = np.arange(rows), columns
-        self.file: io.BufferedIOBase = io.BytesIO()
-        if 4 * rows * columns > _MOST_BYTES_IN_MEMORY:
-            # Not in the system's temporary folder, which may itself be memory.
-            self.file = tempfile.TemporaryFile(dir=private_cache())  # noqa: SIM115
-        self.whole: Spilled | None = None
-        weakref.finalize(self, self.file.close)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.rows), self.columns
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, rows: slice | np.ndarray) -> "Spilled":
-        view = copy.copy(self)
-        view.rows, view.whole = self.rows[rows], self  # which keeps the file open
-        return view
-
-    def __setitem__(self, rows: slice | np.ndarray, values: Any) -> None:
-        for row, numbers in zip(self.rows[rows], values, strict=True):
-            self.file.seek(4 * self.columns * int(row))
-            self.file.write(numbers.astype(np.float32).tobytes())
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        values = np.empty(self.shape, np.float32)
-        for row, numbers in zip(self.rows, values, strict=True):
-            self.file.seek(4 * self.columns * int(row))
-            self.file.readinto(numbers.data)
-        return values.astype(dtype or np.float32, copy=False)
-
-
-class FileRows:
-    """uint8 arrays of one shape, end to end in a file. `table[rows]` reads those."""
-
-    dtype = np.dtype(np.uint8)
-
-    def __init__(self, file: IO[bytes], shape: tuple[int, ...]) -> None:
+    def __init__(self, file: IO[bytes], shape: tuple[int, ...], dtype: type = np.uint8) -> None:
         """The rows are the last thing in `file`, which may be closed or deleted afterwards."""
-        self.shape, self.rows, self.row_bytes = shape, np.arange(shape[0]), math.prod(shape[1:])
+        self.shape, self.dtype, self.rows = shape, np.dtype(dtype), np.arange(shape[0])
+        self.row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         self.descriptor = os.dup(file.fileno())
-        self.start = os.fstat(self.descriptor).st_size - math.prod(shape)
+        self.start = os.fstat(self.descriptor).st_size - len(self) * self.row_bytes
         weakref.finalize(self, os.close, self.descriptor)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        rows = np.asarray(self.rows[rows])
-        found = np.empty((rows.size, self.row_bytes), np.uint8)
-        for row, into in zip(rows.ravel().tolist(), found, strict=True):
-            os.preadv(self.descriptor, [into], self.start + row * self.row_bytes)
-        return found.reshape(*rows.shape, *self.shape[1:])
+    def _offsets(self, index: Any) -> np.ndarray:
+        return np.asarray(self.start + self.rows[index] * self.row_bytes)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        offsets = self._offsets(index)
+        found = np.empty((offsets.size, self.row_bytes), np.uint8)
+        for offset, into in zip(offsets.ravel().tolist(), found, strict=True):
+            os.preadv(self.descriptor, [into.data], offset)
+        return found.view(self.dtype).reshape(*offsets.shape, *self.shape[1:])
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        for offset, row in zip(self._offsets(index).tolist(), values, strict=True):
+            if (
+                os.pwrite(self.descriptor, row.astype(self.dtype).tobytes(), offset)
+                < self.row_bytes
+            ):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-class Derived:
-    """A function of the rows of some tables, which is applied to the rows that are read."""
+class LazyTable:
+    """`read` computes the rows whose numbers it is given."""
 
-    def __init__(self, function: Callable[..., np.ndarray], *tables: Any) -> None:
-        self.function, self.tables = function, tables
-        self.shape = (len(tables[0]), *self[:1].shape[1:])
+    def __init__(self, read: Callable[[np.ndarray], np.ndarray], count: int) -> None:
+        self.read, self.rows = read, np.arange(count)
+        first = read(self.rows[:1])
+        self.shape, self.dtype = (count, *first.shape[1:]), first.dtype
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        return self.function(*(np.asarray(table[rows]) for table in self.tables))
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows = np.asarray(self.rows[index])
+        return self.read(rows.ravel()).reshape(*rows.shape, *self.shape[1:])
+
+
+def _fits_in_memory(shape: tuple[int, ...]) -> bool:
+    return 4 * math.prod(shape) <= _MOST_BYTES_IN_MEMORY
+
+
+def empty_table(rows: int, columns: int) -> Any:
+    """Of float32, in memory if it is small."""
+    if _fits_in_memory((rows, columns)):
+        return np.empty((rows, columns), np.float32)
+    # Not in the system's temporary folder, which may itself be memory.
+    with tempfile.TemporaryFile(dir=private_cache()) as file:
+        file.truncate(4 * rows * columns)
+        return DiskTable(file, (rows, columns), np.float32)
 
 
 def derived(function: Callable[..., np.ndarray], *tables: Any) -> Any:
-    """A small result is computed once, and kept."""
-    table = Derived(function, *tables)
-    return table if 4 * math.prod(table.shape) > _MOST_BYTES_IN_MEMORY else table[:]
+    """A function of the tables' rows. A small result is computed once, and kept."""
+    table = LazyTable(lambda rows: function(*(each[rows] for each in tables)), len(tables[0]))
+    return function(*(each[:] for each in tables)) if _fits_in_memory(table.shape) else table
+
+
+def selected(table: Any, index: Any) -> LazyTable:
+    """Like `table[index]`, but nothing is read yet."""
+    chosen = np.arange(len(table))[index]
+    return LazyTable(lambda rows: table[chosen[rows]], len(chosen))
+
+
+def concatenated(first: Any, second: Any) -> LazyTable:
+    def read(rows: np.ndarray) -> np.ndarray:
+        in_first = rows < len(first)
+        upper, lower = first[rows[in_first]], second[rows[~in_first] - len(first)]
+        found = np.empty((len(rows), *upper.shape[1:]), upper.dtype)
+        found[in_first], found[~in_first] = upper, lower
+        return found
+
+    return LazyTable(read, len(first) + len(second))
 
 
 def in_pieces(table: Any) -> Iterator[tuple[slice, np.ndarray]]:
@@ -107,4 +111,4 @@ def in_pieces(table: Any) -> Iterator[tuple[slice, np.ndarray]]:
     step = max(1, min(_ROWS_AT_ONCE, _NUMBERS_AT_ONCE // math.prod(table.shape[1:])))
     for start in range(0, len(table), step):
         rows = slice(start, start + step)
-        yield rows, np.asarray(table[rows])
+        yield rows, table[rows]

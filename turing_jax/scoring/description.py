@@ -10,7 +10,7 @@ from turing_jax.data.images import ClassName
 from turing_jax.data.readers import Reader
 from turing_jax.methods import method_class
 from turing_jax.methods.base import Blueprint, Method
-from turing_jax.posthoc.constants import Constants
+from turing_jax.posthoc.verdict import Constants
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from turing_jax.models.backbones import backbone_of, build_backbone, load_weight
 from turing_jax.models.state import Preparable, arrays_digest, set_mode, stored_as
 from turing_jax.runtime.devices import local_mesh, on_cpu
 from turing_jax.runtime.precision import in_bfloat16
-from turing_jax.runtime.spill import Spilled
+from turing_jax.runtime.spill import empty_table
 from turing_jax.runtime.storage import digest
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.inference import Pass
@@ -101,7 +101,7 @@ class FrozenBackbone(Encoder):
         key, size = digest((facts, weights)), sum(map(math.prod, self.shapes))
 
         def cached(samples: Samples, label: str) -> Images:
-            hashes, found = samples.hashes.tolist(), Spilled(len(samples), size)
+            hashes, found = samples.hashes.tolist(), empty_table(len(samples), size)
             root = samples.root
             owners = [root / name for name in samples.names] if root else [owner] * len(samples)
             with cache.embeddings(key) as store:

@@ -11,10 +11,10 @@ from turing_jax.data.images import ClassName
 from turing_jax.data.ood import UNSEEN, OodPart
 from turing_jax.data.samples import Samples
 from turing_jax.posthoc import early_exit
-from turing_jax.posthoc.held import Held
 from turing_jax.posthoc.verdict import MAP, SCORE, Verdict
 from turing_jax.scoring import promises
 from turing_jax.scoring.encoder import Encode
+from turing_jax.scoring.head import Scored
 from turing_jax.scoring.inference import Batch, Pass, gathered
 from turing_jax.scoring.inspection import Judged, inspected
 from turing_jax.scoring.scorer import Scorer, scores_in
@@ -62,11 +62,11 @@ class Judge:
         batches = self.run.batches(self.encode(samples, label), label)
         return _reduced(batches, len(samples), samples.labels, self.scaling)
 
-    def left_out(self, held: Held) -> Batch:
+    def left_out(self, held: Scored) -> Batch:
         """The same for training samples, from what the head would say without each."""
-        judged = self.scorer.verdict.batches(held.findings)
+        judged = self.scorer.verdict.batches(held.head)
         batches = ((rows, {name: batch[name] for name in _KEPT}) for rows, batch in judged)
-        more = held.outputs | self.scorer.verdict.map_of(held.outputs)
+        more = held.extra | self.scorer.verdict.map_of(held.extra)
         return _reduced(batches, len(held.samples), held.samples.labels) | more
 
 

@@ -1,9 +1,6 @@
-"""The head of a trained network: uint8 pixels in, findings and the method's scores out."""
+"""The head of a trained network: uint8 pixels in, evidence and the method's scores out."""
 
 import warnings
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -21,20 +18,19 @@ from turing_jax.models.gp import GaussianProcess, LinearHead
 from turing_jax.models.layers import fold
 from turing_jax.models.state import Arrays, get_arrays, stored_as, with_arrays
 from turing_jax.posthoc import fused, scores
-from turing_jax.posthoc.covariance import Precision
+from turing_jax.posthoc.covariance import fitting_posteriors
 from turing_jax.posthoc.density import Gaussians, Moments, least_distance
-from turing_jax.posthoc.held import Findings, Held
 from turing_jax.posthoc.statistics import channel_statistics, pixel_statistics
 from turing_jax.posthoc.temperature import fit_temperature
-from turing_jax.posthoc.verdict import SCORE
+from turing_jax.posthoc.verdict import SCORE, HeadOutputs
 from turing_jax.runtime.devices import local_mesh, make_mesh, on_cpu
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.early_exit import EarlyExit
 from turing_jax.scoring.head import DETECTORS_INPUT, RAW_OUTPUTS, Fitting, Head
 from turing_jax.scoring.inference import Batch, Pass
 
-_FEWEST_TO_FIT_ON = 8
-_MOST_HEAD_LOGITS = 2**24
+_FEWEST_TO_FIT_ON, _MOST_STANDING_IN = 8, 1000  # with fewer held out, training images stand in
+_MOST_HEAD_LOGITS, _ENOUGH_TO_TUNE = 2**24, 256  # with very many classes, memory bounds the count
 _MOST_HEAD_BYTES_TO_COPY = 2**26
 _AFTER_THE_COVARIANCE = ("logits", "exit_logits", "exit_variances")
 
@@ -145,14 +141,14 @@ class Network(Head):
             for fitted, x in zip(self.densities, statistics, strict=True)
         ]
         raw_evidence = fused.gather(distances, self.method.head_energy(outputs))
-        findings = Findings(raw_evidence, self.method.belief(outputs), outputs.logits.argmax(-1))
+        prediction = outputs.logits.argmax(-1)
         own, given = self.method.scores(outputs), self._for_detectors(outputs)
         if self.scaling.all():
             own["msp_scaled"] = scores.msp(outputs.logits / self.scaling["temperature"][0])
         head_logits = jnp.stack([head.logits for head in outputs.heads], axis=1)
         return {
             **{SCORE + name: values for name, values in own.items()},
-            **findings._asdict(),
+            **HeadOutputs(raw_evidence, self.method.class_logits(outputs), prediction).named(),
             **{DETECTORS_INPUT + name: value for name, value in given.items()},
             "last_inputs": given["last_layer"]["inputs"],
             "features": outputs.features,
@@ -178,64 +174,61 @@ class Network(Head):
         return mesh_of(self.method, make_mesh(jax.devices()))
 
     def _fit_training_set(self, fitting: Fitting) -> None:
-        """Covariances, densities and detectors, in memory that does not grow with the set."""
-        dataset, config, _, panel = fitting
-        train, heads = dataset.train, list(self.gp_heads().values())
-        precisions = [Precision(head.phases.shape[0], head.ridge) for head in heads]
-        moments = [Moments(len(dataset.class_names)) for _ in self.densities]
-        needs = {need: DETECTORS_INPUT + need for need in sorted(panel.needs - {"head"})}
+        """Posteriors, densities and detectors, in memory that does not grow with the set."""
+        train, config, detectors = fitting.dataset.train, fitting.config, fitting.detectors
+        heads = list(self.gp_heads().values())
+        moments = [Moments(len(fitting.dataset.class_names)) for _ in self.densities]
+        needs = {need: DETECTORS_INPUT + need for need in sorted(detectors.needs - {"head"})}
         needs |= {"last_layer": "last_inputs"} if "last_layer" in needs else {}
-        wanted = ["phi", "statistics", *needs.values()]
-        run = Pass(self, wanted, config.eval.batch_size, self.mesh())
-
-        def summed() -> Iterator[tuple[slice, Batch]]:
-            for rows, batch in run.batches(train.images, "fitting"):
-                for precision, phi in zip(precisions, batch["phi"], strict=True):
-                    precision.add(phi)
-                for sums, statistics in zip(moments, batch["statistics"], strict=True):
-                    sums.add(statistics, train.labels[rows])
-                yield rows, batch
+        run = Pass(
+            self, ["phi", "statistics", *needs.values()], config.eval.batch_size, self.mesh()
+        )
 
         def for_detectors(batch: Batch) -> Batch:
             given = {need: batch[name] for need, name in needs.items()}
             return given | {"last_layer": {"inputs": given.get("last_layer")} | self.last_layer()}
 
-        def fit_detectors(batches: Iterator[tuple[slice, Batch]]) -> None:
-            given = ((rows, for_detectors(batch)) for rows, batch in batches)
-            panel.fit(given, train.labels, config.posthoc.bank_size)
-
-        # A GP's logits shrink by a variance that this pass has yet to fit, so detectors that learn
-        # from either get a second one.
-        twice = bool(heads) and any(map(panel.learns_from, _AFTER_THE_COVARIANCE))
-        if twice:
-            deque(summed(), maxlen=0)
-        else:
-            fit_detectors(summed())
-        for head, precision in zip(heads, precisions, strict=True):
-            head.set_covariance_root(precision.covariance_root())
+        # A GP's logits shrink by a variance that the first pass has yet to fit, so detectors that
+        # learn from either get a second one.
+        twice = bool(heads) and any(map(detectors.learns_from, _AFTER_THE_COVARIANCE))
+        with detectors.fitting(train.labels, config.posthoc.bank_size) as add_to_detectors:
+            with fitting_posteriors(heads) as add_to_posteriors:
+                for rows, batch in run.batches(train.images, "fitting"):
+                    add_to_posteriors(batch["phi"])
+                    for sums, statistics in zip(moments, batch["statistics"], strict=True):
+                        sums.add(statistics, train.labels[rows])
+                    if not twice:
+                        add_to_detectors(rows, for_detectors(batch))
+            if twice:
+                run.refresh()
+                for rows, batch in run.batches(train.images, "detectors"):
+                    add_to_detectors(rows, for_detectors(batch))
         for density, sums in zip(self.densities, moments, strict=True):
             density.put(**sums.fit().arrays())
-        if twice:
-            run.refresh()
-            fit_detectors(run.batches(train.images, "detectors"))
 
-    def fit(self, fitting: Fitting) -> tuple[Held, Samples]:
+    def fit(self, fitting: Fitting) -> tuple[Samples, None]:
         self._fit_training_set(fitting)
         dataset, posthoc = fitting.dataset, fitting.config.posthoc
-        samples, size = dataset.holdout, fitting.config.eval.batch_size
-        tuning, calibrating = halves_of(samples)
+        size = fitting.config.eval.batch_size
+        tuning, calibrating = halves_of(dataset.holdout)
         if few := len(set(tuning.groups)) < _FEWEST_TO_FIT_ON:
-            cause = f"the hold-out has only {len(samples)} images"
+            cause = f"the hold-out has only {len(dataset.holdout)} images"
             warnings.warn(f"{cause}, so training images weight the exits", stacklevel=2)
-            tuning, calibrating = dataset.train.select(limit(len(dataset.train), 1000)), samples
-        most = max(256, _MOST_HEAD_LOGITS // (len(self.method.heads()) * len(dataset.class_names)))
-        tuning = tuning.select(slice(most))
-        tuned = self.hold(tuning, tuning.images, size, self.mesh(), ("exit_logits", "logits"))
-        self.method.fit_holdout(tuned.outputs["exit_logits"].swapaxes(0, 1))
+            tuning = dataset.train.select(limit(len(dataset.train), _MOST_STANDING_IN))
+            calibrating = dataset.holdout
+        logits_each = len(self.method.heads()) * len(dataset.class_names)
+        tuning = tuning.select(slice(max(_ENOUGH_TO_TUNE, _MOST_HEAD_LOGITS // logits_each)))
+        tuned = self.score(tuning, tuning.images, size, ("exit_logits", "logits"))
+        self.method.fit_holdout(tuned.extra["exit_logits"].swapaxes(0, 1))
         if posthoc.temperature:
-            self.scaling.put(temperature=[fit_temperature(tuned.outputs["logits"], tuning.labels)])
-        held = self.hold(calibrating, calibrating.images, size, self.mesh())
+            self.scaling.put(temperature=[fit_temperature(tuned.extra["logits"], tuning.labels)])
+        held = self.score(calibrating, calibrating.images, size)
         if calibrating.sketches is not None:  # a published set is taken as it is
-            held = held.screened(dataset.ledger, "hold-out")
-        tempered = posthoc.temperature or len(dataset.train) < posthoc.temperature_below
-        return replace(held, tuning=None if few else tuned, tempered=tempered), dataset.train
+            held = held.without_outliers(dataset.ledger, "hold-out")
+        self.calibrate(
+            fitting,
+            held,
+            tuning=None if few else tuned.calibration_set(),
+            scale_temperature=posthoc.temperature or len(dataset.train) < posthoc.temperature_below,
+        )
+        return dataset.train, None

@@ -1,6 +1,7 @@
 """The detectors that one model has, with their states. They share every pass."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from turing_jax.posthoc.neighbours import nearest
 from turing_jax.posthoc.verdict import SCORE
 
 NEAREST = 3
+AddBatch = Callable[[slice, Mapping[str, Any]], None]
 
 
 class Panel(nnx.Module):
@@ -40,16 +42,19 @@ class Panel(nnx.Module):
         kinds = [DETECTORS[name] for name in self.names]
         return any(need in kind.needs and kind.add is not Detector.add for kind in kinds)
 
-    def fit(
-        self, batches: Iterable[tuple[slice, Mapping[str, Any]]], labels: np.ndarray, bank_size: int
-    ) -> None:
+    @contextlib.contextmanager
+    def fitting(self, labels: np.ndarray, bank_size: int) -> Iterator[AddBatch]:
+        """Yield a function that takes the training set's batches. At the end, all are fitted."""
         detectors = {name: self._new(name) for name in self.names}
         sampled = np.zeros(len(labels), bool)
         sampled[limit(len(labels), bank_size)] = True
-        for rows, batch in batches:
+
+        def add(rows: slice, batch: Mapping[str, Any]) -> None:
             for detector in detectors.values():
                 given = {need: batch[need] for need in detector.needs if need != "head"}
                 detector.add(given | {"labels": labels[rows], "sampled": sampled[rows]})
+
+        yield add
         for name, detector in detectors.items():
             setattr(self, name, Arrays(**detector.fitted()))
 

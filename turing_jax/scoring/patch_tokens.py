@@ -21,7 +21,7 @@ from turing_jax.models.state import Arrays, stored_as
 from turing_jax.models.tiles import Tiling
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.runtime.devices import local_mesh, on_cpu
-from turing_jax.runtime.spill import Spilled
+from turing_jax.runtime.spill import empty_table
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.encoder import Encode, FrozenBackbone
 from turing_jax.scoring.inference import Pass
@@ -76,7 +76,7 @@ class PatchTokens(FrozenBackbone):
         size = (1 + math.prod(self.grid)) * math.prod(self.token_shape)
 
         def encode(samples: Samples, label: str) -> Images:
-            table = Spilled(len(samples), size)
+            table = empty_table(len(samples), size)
             for rows, batch in run.batches(samples.images, f"embedding {label}"):
                 table[rows] = batch["embedding"]
             return Images(table)

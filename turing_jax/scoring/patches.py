@@ -1,7 +1,6 @@
 """The head of inspection: a Gaussian process's variance at every patch, and of the whole."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,21 +11,23 @@ from tqdm.auto import tqdm
 from turing_jax.config import Config
 from turing_jax.data.images import Images
 from turing_jax.data.samples import Samples
+from turing_jax.grouping import group_sizes
 from turing_jax.models.state import Arrays, stored_as
 from turing_jax.posthoc import outliers
 from turing_jax.posthoc.coreset import Coreset, log_gaps
-from turing_jax.posthoc.held import Findings, Held
-from turing_jax.posthoc.verdict import MAP, RAW_MAP, SCORE
+from turing_jax.posthoc.fused import UNWATCHED
+from turing_jax.posthoc.regression import times
+from turing_jax.posthoc.verdict import MAP, RAW_MAP, SCORE, HeadOutputs
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.head import DETECTORS_INPUT, RAW_OUTPUTS, Fitting, Head
+from turing_jax.scoring.head import DETECTORS_INPUT, RAW_OUTPUTS, Fitting, Head, Scored
 
 _FEWEST_GROUPS = 5  # for a verdict
 _POINTS_OF_THE_PICTURE = 64
 # Good pictures have a long tail, and a rare one that is set aside makes false alarms of its like.
 _FAR_EVIDENCE = 10.0
-_ENOUGH_TO_VOUCH = 5  # a rare variant's pictures may be so alike that they are one group
+_FEWEST_OF_A_VARIANT = 5  # a group this large is a rare look of the part, and no stray defect
 # With no verdict, maps are drawn on a scale that is usual for good pictures.
-_USUAL_SCALES = np.array([[0.0, 0.0], [1e15, 0.15]])
+_USUAL_SCALES = np.array([[0.0, 0.0], [UNWATCHED, 0.15]])
 
 
 class _Process(Arrays):
@@ -36,7 +37,7 @@ class _Process(Arrays):
         return ((x - self["centre"][None]) * self["scale"][None]).reshape(x.shape[0], -1)
 
     def __call__(self, x: Array) -> Array:
-        return log_gaps(self.standardised(x), self["points"], lambda k: k @ self["root"])
+        return log_gaps(self.standardised(x), self["points"], times(self["root"]))
 
     def fit(
         self, read: Callable[[int], np.ndarray], groups: np.ndarray, count: int, ridge: float
@@ -99,15 +100,15 @@ class Patches(Head):
     ) -> dict[str, Any]:
         xp, batch = of_picture.__array_namespace__(), len(of_picture)
         evidence = xp.stack([of_picture, highest.mean(-1)], axis=1)
-        belief = 0 * evidence[:, :1]
+        logits = 0 * evidence[:, :1]
         given = {
-            "logits": belief,
+            "logits": logits,
             "features": whole.reshape(batch, -1),
-            "exit_logits": belief[:, None],
+            "exit_logits": logits[:, None],
             "exit_variances": -xp.expm1(-xp.exp(evidence)),
         }
         return {
-            **Findings(evidence, belief, belief.argmax(-1))._asdict(),
+            **HeadOutputs(evidence, logits, logits.argmax(-1)).named(),
             **{SCORE + name: evidence[:, at] for at, name in enumerate(self.sources)},
             **{DETECTORS_INPUT + name: value for name, value in given.items()},
             **given,
@@ -134,7 +135,7 @@ class Patches(Head):
         highest = np.sort(of_patches)[:, -self.peak :]
         return self._outputs(whole, np.concatenate(of_picture), of_patches, highest)
 
-    def fit(self, fitting: Fitting) -> tuple[Held, Samples]:
+    def fit(self, fitting: Fitting) -> tuple[Samples, Scored]:
         """Every picture both trains and, left out with its group, calibrates."""
         dataset, config = fitting.dataset, fitting.config
         samples = dataset.train + dataset.holdout
@@ -144,15 +145,18 @@ class Patches(Head):
         found = self._solve(tokens, samples.groups, config)
         evidence = found["raw_evidence"][:, -1:]
         far = outliers.far_out(evidence, samples.labels, samples.groups, _FAR_EVIDENCE)
-        _, group, sizes = np.unique(samples.groups, return_inverse=True, return_counts=True)
-        far &= (sizes[group] < _ENOUGH_TO_VOUCH) & ~samples.vouched
+        group, sizes = group_sizes(samples.groups)
+        far &= (sizes[group] < _FEWEST_OF_A_VARIANT) & ~samples.vouched
         if lost := len(set(samples.groups[far])):
             samples = dataset.ledger.without(samples, far, "training", "outlier")
             found = self._solve(tokens.select(~far), samples.groups, config)
-        given = {name: found[name] for name in RAW_OUTPUTS}
-        everything = slice(0, len(samples))
-        fitting.detectors.fit([(everything, given)], samples.labels, config.posthoc.bank_size)
+        with fitting.detectors.fitting(samples.labels, config.posthoc.bank_size) as add:
+            add(slice(len(samples)), {name: found[name] for name in RAW_OUTPUTS})
         own = {name: found[name] for name in (RAW_MAP, *(SCORE + each for each in self.sources))}
-        held = Held(Findings.of(found), samples, own, tempered=False, outliers=lost)
-        too_few = len(set(samples.groups[~samples.picked])) < _FEWEST_GROUPS
-        return replace(held, scales=_USUAL_SCALES if too_few else None), samples
+        held = Scored(samples, HeadOutputs.of(found), own, lost)
+        if len(set(samples.groups[~samples.picked])) >= _FEWEST_GROUPS:
+            self.calibrate(fitting, held, scale_temperature=False)
+        else:
+            fitting.verdict.state.put(standardisation=_USUAL_SCALES)
+            fitting.verdict.warn_if_few()
+        return samples, held

@@ -8,6 +8,7 @@ import scipy
 
 from turing_jax.data.images import ClassName
 from turing_jax.data.samples import Samples
+from turing_jax.grouping import group_sizes
 from turing_jax.posthoc.relief import CLASS_ALLOWANCE
 from turing_jax.posthoc.verdict import Verdict
 from turing_jax.scoring.inference import Batch
@@ -22,7 +23,7 @@ def _measured(
     faults: np.ndarray, groups: np.ndarray, allowed: float, held: int = 0, tries: int = 1
 ) -> Figures:
     """A bound from `held` calibration images is itself off by chance, which is allowed for."""
-    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    group, sizes = group_sizes(groups)
     share, count = float((faults / sizes[group]).sum() / len(sizes)), len(sizes)
     sureness = held + 1 if held else 1e6
     chance = scipy.stats.betabinom.sf(

@@ -15,11 +15,10 @@ from turing_jax.methods.base import Method
 from turing_jax.models.state import stored_as
 from turing_jax.posthoc.detectors import applicable
 from turing_jax.posthoc.detectors.base import Setup
-from turing_jax.posthoc.held import Findings, Held
-from turing_jax.posthoc.verdict import SCORE, Verdict
+from turing_jax.posthoc.verdict import SCORE, HeadOutputs, Verdict
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.encoder import Encode, Encoder, FrozenBackbone
-from turing_jax.scoring.head import DETECTORS_INPUT, Fitting, Head
+from turing_jax.scoring.head import DETECTORS_INPUT, Fitting, Head, Scored
 from turing_jax.scoring.network import Network
 from turing_jax.scoring.panel import Panel
 from turing_jax.scoring.patch_tokens import PatchTokens
@@ -47,7 +46,7 @@ class Scorer(nnx.Module):
         given = {need: outputs.pop(DETECTORS_INPUT + need) for need in self.head.offers}
         outputs = {name: v for name, v in outputs.items() if not name.startswith(DETECTORS_INPUT)}
         with jax.default_matmul_precision("highest"):
-            verdict = self.verdict(Findings.of(outputs)) | self.verdict.map_of(outputs)
+            verdict = self.verdict(HeadOutputs.of(outputs)) | self.verdict.map_of(outputs)
             return outputs | self.detectors(given) | verdict
 
     def banked(self, fitted_on: Samples, config: Config) -> Samples:
@@ -55,17 +54,11 @@ class Scorer(nnx.Module):
         rows = limit(len(fitted_on), config.posthoc.bank_size)
         return fitted_on.select(rows if self.detectors.remembers else rows[:0])
 
-    def fit(self, dataset: Dataset, config: Config, encode: Encode) -> tuple[Held, Samples]:
+    def fit(
+        self, dataset: Dataset, config: Config, encode: Encode
+    ) -> tuple[Samples, Scored | None]:
         """Fill in the head, the detectors and the verdict. Return what `Head.fit` does."""
-        held, fitted_on = self.head.fit(Fitting(dataset, config, encode, self.detectors))
-        calibrating, ordinary = held.fair(), dataset.ordinary
-        if len(ordinary):
-            more = self.head.hold(
-                ordinary, encode(ordinary, "validation"), config.eval.batch_size, self.head.mesh()
-            )
-            calibrating += more.screened(dataset.ledger, "validation")
-        self.verdict.fit(calibrating, dataset.new_classes)
-        return held, fitted_on
+        return self.head.fit(Fitting(dataset, config, encode, self.detectors, self.verdict))
 
 
 def build_scorer(

@@ -1,7 +1,6 @@
 """The head of solved exits, on a frozen backbone's embeddings or on a user's own."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,23 +10,22 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from turing_jax.data.copies import firsts
 from turing_jax.data.images import Images
 from turing_jax.data.samples import Samples
 from turing_jax.data.shifts import HARMLESS, RUINOUS, changed
 from turing_jax.errors import TuringError
+from turing_jax.grouping import firsts, group_sizes
 from turing_jax.models.state import stored_as
 from turing_jax.posthoc import fused, scores
-from turing_jax.posthoc.held import Held
 from turing_jax.posthoc.solved_exits import Embeddings, SolvedExits
 from turing_jax.posthoc.verdict import SCORE
 from turing_jax.runtime.spill import derived, in_pieces
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.head import DETECTORS_INPUT, RAW_OUTPUTS, Fitting, Head
-from turing_jax.scoring.inference import Batch, gathered
+from turing_jax.scoring.head import DETECTORS_INPUT, RAW_OUTPUTS, Fitting, Head, Scored
+from turing_jax.scoring.inference import gathered
 
 _FEWEST_SAMPLES = 5
-_PROBES, _MOST_FOR_GATES = 12, 1000
+_PROBES, _MOST_FOR_GATES = 12, 1000  # the pictures that are changed, and those solved without them
 
 
 @jax.jit
@@ -91,25 +89,29 @@ class Solved(Head):
 
     def __call__(self, x: Array) -> dict[str, Any]:
         with jax.default_matmul_precision("highest"):
-            findings, remoteness = self.exits(self.split(x))
-        given = self._raw(x, findings.belief, remoteness)
+            outputs, remoteness = self.exits(self.split(x))
+        given = self._raw(x, outputs.logits, remoteness)
         return {
-            **findings._asdict(),
-            **_own_scores(findings.belief, remoteness),
+            **outputs.named(),
+            **_own_scores(outputs.logits, remoteness),
             **{DETECTORS_INPUT + name: value for name, value in given.items()},
             **given,
         }
 
-    def _solve(self, x: Images, samples: Samples, fitting: Fitting) -> Held:
-        groups = np.unique(samples.groups, return_inverse=True)[1]
-        findings, remoteness = self.exits.fit(
-            self._tables(x), samples.labels, groups, **fitting.config.solved
+    def _solve(self, x: Images, samples: Samples, fitting: Fitting) -> Scored:
+        groups, settings = group_sizes(samples.groups)[0], fitting.config.solved
+        outputs, remoteness = self.exits.fit(
+            self._tables(x),
+            samples.labels,
+            groups,
+            ridge=settings.ridge,
+            exact_up_to=settings.exact_up_to,
         )
         pieces = (
             (rows, _own_scores(logits, remoteness[rows]))
-            for rows, logits in in_pieces(findings.belief)
+            for rows, logits in in_pieces(outputs.logits)
         )
-        return Held(findings, samples, gathered(pieces, len(samples)))
+        return Scored(samples, outputs, gathered(pieces, len(samples)))
 
     def _gates(self, x: Images, samples: Samples, fitting: Fitting) -> np.ndarray | None:
         """Change a few pictures, and see what exits that were solved without them make of that."""
@@ -123,16 +125,16 @@ class Solved(Head):
         rest = order[~np.isin(samples.groups[order], samples.groups[probes])][:_MOST_FOR_GATES]
         twin = nnx.clone(self)
         held = twin._solve(x.select(rest), samples.select(rest), fitting)
-        scales, ordinary = fused.fit_scales(held.findings.raw_evidence, held.samples.groups)
+        scales, ordinary = fused.fit_scales(held.head.raw_evidence, held.samples.groups)
         changes = HARMLESS + RUINOUS
         pixels = np.concatenate([changed(samples.images[probes], *change) for change in changes])
         copies = replace(samples.select(np.tile(probes, len(changes))), images=Images(pixels))
         encoded = fitting.encode(copies, "changed copies")
-        found = twin.hold(copies, encoded, len(copies), self.mesh()).findings.raw_evidence
+        found = twin.score(copies, encoded, len(copies)).head.raw_evidence
         early = np.split(fused.standardise(scales, found)[:, :-1], len(changes))
         return fused.fit_gates(ordinary[:, :-1], early[: len(HARMLESS)], early[len(HARMLESS) :])
 
-    def fit(self, fitting: Fitting) -> tuple[Held, Samples]:
+    def fit(self, fitting: Fitting) -> tuple[Samples, Scored]:
         """Every sample both trains and, left out with its group, calibrates."""
         dataset, config = fitting.dataset, fitting.config
         samples = dataset.train + dataset.holdout
@@ -150,12 +152,12 @@ class Solved(Head):
         if lost:
             x, samples = x.select(~far), dataset.ledger.without(samples, far, "training", "outlier")
         gates, held = self._gates(x, samples, fitting), self._solve(x, samples, fitting)
-        exits = [held.outputs[f"{SCORE}exit{number + 1}"] for number in range(len(self.shapes))]
+        exits = [held.extra[f"{SCORE}exit{number + 1}"] for number in range(len(self.shapes))]
         remoteness = np.column_stack(exits)
-
-        def batches() -> Iterator[tuple[slice, Batch]]:
-            for rows, logits in in_pieces(held.findings.belief):
-                yield rows, self._raw(x[rows], logits, remoteness[rows])
-
-        fitting.detectors.fit(batches(), samples.labels, config.posthoc.bank_size)
-        return replace(held, gates=gates, outliers=lost), samples
+        with fitting.detectors.fitting(samples.labels, config.posthoc.bank_size) as add:
+            for rows, logits in in_pieces(held.head.logits):
+                add(rows, self._raw(x[rows], logits, remoteness[rows]))
+        if gates is not None:
+            fitting.verdict.state.put(gates=gates)
+        self.calibrate(fitting, replace(held, outliers=lost))
+        return samples, held
