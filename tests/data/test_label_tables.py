@@ -86,7 +86,7 @@ def test_a_fault_is_named_by_its_row(content, words, table):
 def test_splits_groups_and_bare_names(table):
     (table.parent / "bee/0.png").rename(table.parent / "bee/only.png")
     table.write_text("id,class,Split,group\nonly,x,Training,p1\nbee/1.png,y,valid,\n")
-    found = {role: each[0][1:] for role, each in read_listing(table, Hints()).splits.items()}
+    found = {role: each[0][1:4] for role, each in read_listing(table, Hints()).splits.items()}
     assert found == {"train": ("bee/only.png", "x", "p1"), "val": ("bee/1.png", "y", "")}
 
 

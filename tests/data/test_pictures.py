@@ -16,7 +16,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 from tests.helpers import noise
 from turing_jax import TuringError
 from turing_jax.data.files import find_pictures
-from turing_jax.data.listing import Survey
+from turing_jax.data.listing import Entry, Listing
 from turing_jax.data.pictures import Preprocessing, read_picture
 
 RAMP = np.indices((24, 32)).transpose(1, 2, 0) @ np.array([[9, 0, 3], [0, 7, 4]])
@@ -248,7 +248,7 @@ def test_a_12_bit_camera_gets_one_range_and_is_refused_by_an_8_bit_model(bands, 
     else:
         options = {"extrasamples": [2] * (1 - bands % 2), "compression": 5 if "lzw" in form else 1}
         tifffile.imwrite(path, stored.squeeze(), photometric=1 + (bands > 2), **options)
-    black, white = levels = Survey.of([path]).levels
+    black, white = levels = Listing({"train": [Entry(path, "")]}).surveyed().survey.levels
     assert white - black < 4400
     expected = ((np.int64(values) - black) * 255 / (white - black)).clip(0, 255)
     assert abs(Preprocessing((24, 32, 3), levels=levels)(path) - expected).max() <= 0.5

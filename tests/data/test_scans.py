@@ -54,7 +54,7 @@ def by_pydicom(scan, frame):
 def test_each_of_pydicoms_samples_is_read_as_it_shows_it_or_refused_by_its_cause():
     read = 0
     for path in filter(lambda name: not name.endswith(".icc"), find_pictures(SAMPLES)):
-        for index, frame in enumerate(formats.frames_of(path)[:3]):
+        for index, frame in enumerate(list(formats.header_of(path).frames)[:3]):
             try:
                 theirs, span = by_pydicom(pydicom.dcmread(path, force=True), index)
             except Exception as error:
@@ -148,10 +148,10 @@ def test_a_thumbnail_or_a_depth_map_is_no_frame(tmp_path):
         file.write(small)
         file.write(picture)
         file.write(picture // 2, subfiletype=1)
-    assert formats.frames_of(f"{tmp_path}/a.tif") == ["[1]"]
+    assert list(formats.header_of(f"{tmp_path}/a.tif").frames) == ["[1]"]
     np.testing.assert_array_equal(shown(f"{tmp_path}/a.tif[1]"), picture)
     save_frames(tmp_path / "b.mpo", np.stack([picture, picture // 2]))
-    assert formats.frames_of(f"{tmp_path}/b.mpo") == [""]
+    assert list(formats.header_of(f"{tmp_path}/b.mpo").frames) == [""]
 
 
 def test_a_file_that_is_cut_or_has_too_many_frames_costs_its_row(tiny_run, tmp_path, monkeypatch):

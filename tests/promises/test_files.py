@@ -1,5 +1,7 @@
 """Nothing of the user's is overwritten, lost or left lying about."""
 
+import builtins
+import io
 import json
 import multiprocessing
 import os
@@ -9,12 +11,23 @@ import stat
 import subprocess
 import sys
 import threading
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import turing_jax
-from tests.helpers import ROOT, blobs, digits, noise, rows_in, save_digits, snapshot
+from tests.helpers import (
+    ROOT,
+    blobs,
+    digits,
+    noise,
+    rows_in,
+    save_digits,
+    save_pictures,
+    scenes,
+    snapshot,
+)
 from turing_jax import TuringError, experiment
 from turing_jax.commands import calibrate, predict, train
 from turing_jax.config import load_config, override
@@ -260,3 +273,28 @@ def test_all_works_where_no_cache_can_be_written(own_cache, small_vit, tmp_path)
     )
     assert model.evaluate(other)["accuracy"] > 0.9
     assert model.calibrate(other).scorer.verdict.calibration_size == 20
+
+
+@pytest.mark.parametrize("ending", ["jpg", "png", "tif"])
+def test_training_and_predicting_each_open_a_picture_at_most_twice(
+    ending, small_vit, tmp_path, monkeypatch
+):
+    names = (f"{'test' if n < 8 else 'train'}/{'ab'[n % 2]}/{n}.{ending}" for n in range(30))
+    folder = save_pictures(tmp_path / "pictures", dict(zip(names, scenes(30), strict=True)))
+    opened = Counter()
+
+    def counting(real):
+        return lambda file, *a, **k: opened.update([str(file)]) or real(file, *a, **k)
+
+    def most_openings():
+        counts = [opened.pop(str(path), 0) for path in folder.rglob(f"*.{ending}")]
+        return max(counts) if min(counts) else None
+
+    for module in (builtins, io, os):
+        monkeypatch.setattr(module, "open", counting(module.open))
+    experiment.run(
+        override(load_config("photos"), small_vit | {"data.name": folder}), tmp_path / "r"
+    )
+    assert most_openings() == 2
+    turing_jax.load(tmp_path / "r").predict(folder)
+    assert most_openings() == 2

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from turing_jax.data.pictures import Item, Preprocessing, is_too_large, name_of
+from turing_jax.data.pictures import Item, Preprocessing
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import usable_cores
 from turing_jax.runtime.spill import DiskTable
@@ -44,8 +44,6 @@ def try_decoding(items: Sequence[Item], preprocessing: Preprocessing) -> list[An
 
 def decode_all(items: Sequence[Item], preprocessing: Preprocessing) -> Iterator[Any]:
     """Yield what each decodes to; or, once all were tried, name the first that failed."""
-    for item in filter(is_too_large, filter(name_of, items)):
-        preprocessing(item)  # refuses it, before time is spent on the others
     faults, remaining = [], iter(tqdm(items, "decoding", delay=2))
     while chunk := list(islice(remaining, at_once(preprocessing.shape))):
         results = try_decoding(chunk, preprocessing)

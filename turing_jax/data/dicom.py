@@ -13,7 +13,7 @@ from turing_jax.errors import missing_extra
 ENDINGS = (".dcm", ".dicom")
 
 
-def header_of(file: BinaryIO) -> Any:
+def tags_of(file: BinaryIO) -> Any:
     try:
         from pydicom import dcmread
     except ImportError as error:
@@ -23,7 +23,7 @@ def header_of(file: BinaryIO) -> Any:
 
 
 def count_frames(file: BinaryIO) -> int:
-    return int(header_of(file).get("NumberOfFrames") or 1)
+    return int(tags_of(file).get("NumberOfFrames") or 1)
 
 
 def _stored_values(file: BinaryIO, header: Any, frame: int) -> np.ndarray:
@@ -82,7 +82,7 @@ def _linearly_windowed(values: np.ndarray, header: Any) -> tuple[np.ndarray, np.
 
 def read_dicom(file: BinaryIO, frame: int, rules: Rules) -> np.ndarray:
     """Return (H, W, C), of 8 or 16 bits."""
-    header = header_of(file)
+    header = tags_of(file)
     from pydicom import pixels
 
     if not header.get("Rows") or not header.get("Columns"):

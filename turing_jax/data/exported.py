@@ -11,7 +11,6 @@ from typing import NamedTuple
 from turing_jax.data import reviews
 from turing_jax.data.files import some
 from turing_jax.data.folders import read_folder
-from turing_jax.data.formats import frames_of
 from turing_jax.data.images import ClassName
 from turing_jax.data.label_tables import read_table
 from turing_jax.data.listing import Entry, Hints, Listing
@@ -149,21 +148,7 @@ def _spelt_alike(listing: Listing, hints: Hints) -> Listing:
     return replace(listing, splits=splits, remarks=listing.remarks + remarks)
 
 
-def frame_by_frame(listing: Listing) -> Listing:
-    splits = {
-        role: [
-            entry._replace(item=f"{entry.item}{frame}", name=entry.name + frame)
-            for entry in each
-            for frame in frames_of(str(entry.item))
-        ]
-        for role, each in listing.splits.items()
-    }
-    more = sum(map(len, splits.values())) - sum(map(len, listing.splits.values()))
-    remarks = [f"files of several frames add {more} pictures; each is a group"] if more else []
-    return replace(listing, splits=splits, remarks=listing.remarks + remarks)
-
-
-def read_listing(path: Path, hints: Hints) -> Listing:
+def read_listing(path: Path, hints: Hints, survey: bool = False) -> Listing:
     if path.is_dir():
         listing = read_folder(path, hints)
     elif reviews.is_review_table(path):
@@ -174,4 +159,5 @@ def read_listing(path: Path, hints: Hints) -> Listing:
         return listing
     if path.is_dir() and hints.layout != "classes":
         listing = _labelled_by_tables(listing, hints)
-    return frame_by_frame(_spelt_alike(listing, hints) if hints.layout == "auto" else listing)
+    listing = _spelt_alike(listing, hints) if hints.layout == "auto" else listing
+    return (listing.surveyed() if survey else listing).frame_by_frame()

@@ -224,4 +224,5 @@ def unlabelled_pictures(root: Path) -> Listing:
     tests = [name for name in tree if role_of(name)[0] == "test"]
     if tests and (_subfolders(tree[tests[0]]) or all(role_of(name)[0] for name in tree)):
         above, pictures = (*above, tests[0]), tree[tests[0]]
-    return Listing({"test": [reader.entry((*above, *parts), None) for parts in pictures]}, root)
+    entries = [reader.entry((*above, *parts), None) for parts in pictures]
+    return Listing({"test": entries}, root).frame_by_frame()

@@ -6,19 +6,20 @@ import os
 import re
 import stat
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from PIL import Image, PngImagePlugin
 
 from turing_jax.data import dicom, tiffs
-from turing_jax.data.limits import MOST_ANIMATION_FRAMES, MOST_PAGES
-from turing_jax.errors import TuringError, missing_extra
+from turing_jax.data.limits import MOST_ANIMATION_FRAMES, MOST_PAGES, PastLimit, check_size
+from turing_jax.errors import missing_extra
 
 PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
 # These are TIFFs to Pillow, which would read only their thumbnail.
 RAW_ENDINGS = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw")
 FRAME = r"(?is)^(.*(?<!\.np[yz]))\[([0-9]+)\]$"
 
+BOMBS = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 _SAFE_LIBHEIF = (1, 23, 4)  # earlier ones overflow on a crafted file: CVE-2026-84383
 
 
@@ -29,6 +30,15 @@ class FileBytes:
     content: bytes = field(repr=False)
     filename: str = ""
     frame: int | None = None
+
+
+class Header(NamedTuple):
+    """All that is needed of a file before it is decoded, so that one opening tells it."""
+
+    frames: tuple[str, ...] = ("",)  # what to add to its name for each picture; nothing, if one
+    patient: str = ""  # a DICOM file's PatientID
+    too_large: bool = False
+    fault: str = ""  # why its frames cannot be listed
 
 
 def file_and_frame(name: str) -> tuple[str, int | None]:
@@ -113,24 +123,35 @@ def _frames_in(file: BinaryIO) -> tuple[Any, int]:
     return range(count), MOST_ANIMATION_FRAMES
 
 
-def frames_of(source: str | FileBytes) -> list[str]:
-    """What to add to a file's name for each of its pictures: nothing, if it has only one."""
-    path = source if isinstance(source, str) else source.filename or "the picture"
+def _is_too_large(file: BinaryIO) -> bool:
     try:
-        with open_file(source) as file:
-            frames, most = _frames_in(file)
-    except EOFError as error:
-        raise TuringError(f"cannot read {path}: {error or 'it is cut short'}") from error
-    except Exception:  # Any other fault is named when the picture is read.
-        return [""]
-    if len(frames) > most:
-        raise TuringError(f"cannot read {path}: it has more than the limit of {most:,} frames")
-    return [f"[{index}]" for index in frames] if any(frames) else [""]
+        check_size(*open_with_pillow(file).size)
+    except Exception as error:
+        return isinstance(error, (PastLimit, *BOMBS))
+    return False
 
 
-def patient_of(name: str) -> str:
-    """A DICOM file's PatientID; "" for any other."""
-    with contextlib.suppress(OSError, ValueError), open_file(file_of(name)) as file:
+def read_header(file: BinaryIO) -> Header:
+    header = Header(too_large=_is_too_large(file))
+    try:
         if container_of(file) == "DICOM":
-            return str(dicom.header_of(file).get("PatientID", ""))
-    return ""
+            header = header._replace(patient=str(dicom.tags_of(file).get("PatientID", "")))
+        frames, most = _frames_in(file)
+    except EOFError as error:
+        return header._replace(fault=str(error) or "it is cut short")
+    except Exception:  # Any other fault is named when the picture is read.
+        return header
+    if len(frames) > most:
+        return header._replace(fault=f"it has more than the limit of {most:,} frames")
+    return header._replace(frames=tuple(f"[{n}]" for n in frames)) if any(frames) else header
+
+
+def header_of(source: object) -> Header:
+    """Of a file's name or its bytes. What names one frame, or is in memory, has no others."""
+    source, frame = file_and_frame(source) if isinstance(source, str) else (source, None)
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(source, str | FileBytes):
+            with open_file(source) as file:
+                header = read_header(file)
+            return header if frame is None else Header(patient=header.patient)
+    return Header()

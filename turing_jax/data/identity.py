@@ -1,6 +1,5 @@
 """Which samples are copies of each other, and which belong together."""
 
-import os
 import re
 from collections.abc import Callable
 from pathlib import PurePath
@@ -44,7 +43,7 @@ def _subfolders(samples: Samples, classes: list[str]) -> list[str]:
 
 
 def _patients(samples: Samples, _: list[str]) -> list[str]:
-    return [formats.patient_of(os.path.join(samples.root or "", name)) for name in samples.names]
+    return [""] * len(samples) if samples.patients is None else samples.patients.tolist()
 
 
 def choose_grouper(samples: Samples, classes: list[str]) -> Grouper:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,66 +10,36 @@ from PIL import Image
 
 from turing_jax.data.arrays import read_numpy
 from turing_jax.data.files import find_pictures, is_unreadable_picture, warn_of_unread
-from turing_jax.data.formats import FileBytes, frames_of
+from turing_jax.data.formats import FileBytes
 from turing_jax.data.images import as_pixels
-from turing_jax.data.pictures import Item, Shape
+from turing_jax.data.listing import Entry
+from turing_jax.data.pictures import Shape, name_of
 from turing_jax.errors import TuringError
 
-_MOST_OBLONG = 12
+_MOST_OBLONG = 12  # times the model's proportions; a flatter array is a table of images
 _BYTES = bytes, bytearray, memoryview
-
-
-@dataclass(frozen=True, slots=True)
-class Input:
-    """A picture file, a row of an array, a picture in memory, or a path that is none of these."""
-
-    path: str
-    array: np.ndarray | None = None
-    row: int = 0
-    error: str = ""
-    picture: Image.Image | FileBytes | None = None
-
-    @property
-    def item(self) -> Item:
-        return self.picture or (self.path if self.array is None else self.array[self.row])
 
 
 def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _frames(path: str) -> list[Input]:
-    try:
-        return [Input(path + frame) for frame in frames_of(path)]
-    except TuringError as error:
-        return [Input(path, error=str(error))]
-
-
-def _frames_in_memory(file: FileBytes) -> list[Input]:
-    try:
-        marks = frames_of(file)
-    except TuringError as error:
-        return [Input(file.filename, error=str(error))]
-    frames = (replace(file, frame=int(mark[1:-1])) if mark else file for mark in marks)
-    return [Input(file.filename + mark, picture=f) for mark, f in zip(marks, frames, strict=True)]
-
-
-def _in_folder(folder: Path) -> Iterator[Input]:
+def _in_folder(folder: Path) -> Iterator[Entry]:
     """Whatever is meant as a picture gets an entry, if only for its error."""
     others: list[str] = []
     faults: dict[str, str] = {}
     path = None
     for path in find_pictures(folder, others, faults):
-        yield from _frames(path)
+        yield from Entry(path, path).frames()
     unreadable = list(filter(is_unreadable_picture, others))
     if not (path or unreadable or faults):
         raise TuringError(f"{folder} holds no pictures")
-    yield from map(Input, unreadable)
-    yield from (Input(path, error=cause) for path, cause in faults.items())
+    yield from (Entry(path, path) for path in unreadable)
+    yield from (Entry(path, path, error=cause) for path, cause in faults.items())
     warn_of_unread(path for path in others if not is_unreadable_picture(path))
 
 
-def list_inputs(paths: Iterable[str | os.PathLike[str]], deep: bool = False) -> Iterator[Input]:
+def list_inputs(paths: Iterable[str | os.PathLike[str]], deep: bool = False) -> Iterator[Entry]:
     """Expand files, folders, .npy arrays and the test images of .npz files."""
     for path in (Path(os.path.expanduser(each)) for each in paths):
         try:
@@ -81,12 +50,12 @@ def list_inputs(paths: Iterable[str | os.PathLike[str]], deep: bool = False) -> 
                 if isinstance(array, dict) and not array:
                     raise TuringError(f"{path} has no array called test_images")
                 array = array["test_images"] if isinstance(array, dict) else array
-                pixels = as_pixels(array, str(path), deep)
-                yield from (Input(f"{path}[{row}]", pixels, row) for row in range(len(pixels)))
+                pixels = np.asarray(as_pixels(array, str(path), deep))
+                yield from (Entry(image, f"{path}[{row}]") for row, image in enumerate(pixels))
             else:
-                yield from _frames(str(path))
+                yield from Entry(str(path), str(path)).frames()
         except (TuringError, OSError) as error:
-            yield Input(str(path), error=str(error))
+            yield Entry(str(path), str(path), error=str(error))
 
 
 def _unambiguous(array: np.ndarray, shape: Shape) -> np.ndarray:
@@ -114,37 +83,28 @@ def is_array(images: Any) -> bool:
     return np.asanyarray(images).dtype.kind not in "USO"
 
 
-def as_inputs(images: Any, shape: Shape | None = None, deep: bool = False) -> Iterator[Input]:
+def as_inputs(images: Any, shape: Shape | None = None, deep: bool = False) -> Iterator[Entry]:
     """Take an array, or any mix of arrays, opened pictures, files, their bytes and folders."""
     if is_array(images):
         array = np.asanyarray(images)
         pixels = as_pixels(_unambiguous(array, shape) if shape else array, "the array", deep)
-        yield from (Input("", pixels, row) for row in range(len(pixels)))
+        yield from (Entry(image, "") for image in np.asarray(pixels))
         return
     alone = is_path(images) or isinstance(images, (Image.Image, *_BYTES))
     for one in [images] if alone else images:
-        if isinstance(one, Input):
+        if isinstance(one, Entry):
             yield one
         elif is_path(one):
             yield from list_inputs([one], deep)
         elif isinstance(one, (FileBytes, *_BYTES)):
-            yield from _frames_in_memory(
-                one if isinstance(one, FileBytes) else FileBytes(bytes(one))
-            )
+            file = one if isinstance(one, FileBytes) else FileBytes(bytes(one))
+            yield from Entry(file, file.filename).frames()
         elif isinstance(one, Image.Image):
-            yield Input(getattr(one, "filename", ""), picture=one)
+            yield Entry(one, name_of(one))
         else:
             pixels = np.asarray(one)
             pixels = pixels[..., None] if pixels.ndim == 2 else pixels
-            yield Input("", as_pixels(pixels[None], "an image", deep))
-
-
-def items_of(inputs: Iterable[Input]) -> list[Item]:
-    """Where every picture is needed, the first that is missing is an error."""
-    inputs = list(inputs)
-    if errors := [each.error for each in inputs if each.error]:
-        raise TuringError(errors[0])
-    return [each.item for each in inputs]
+            yield Entry(as_pixels(pixels[None], "an image", deep)[0], "")
 
 
 def files_in(paths: Iterable[str]) -> Iterator[str]:

@@ -1,11 +1,13 @@
 """Users' pictures before they are decoded: which they are, and the part that each plays."""
 
+import math
 import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -14,18 +16,21 @@ from turing_jax.data import cache, table_rows
 from turing_jax.data.decoding import decoded
 from turing_jax.data.depth import Levels, to_eight_bits, used_levels
 from turing_jax.data.files import some
+from turing_jax.data.formats import FileBytes, Header, header_of, read_header
 from turing_jax.data.images import ClassName, Images
 from turing_jax.data.pictures import (
     MOST_STRETCH,
     Item,
     Preprocessing,
     Shape,
+    name_of,
     own_size,
     read_picture,
 )
 from turing_jax.data.rules import LATEST, RULES, Rules
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import limit
+from turing_jax.errors import TuringError
 
 _SAMPLED = 200
 _LARGEST_AUTOMATIC_SIDE = {"small": 64, "imagenet": 224}
@@ -34,10 +39,39 @@ _MOST_SHRINKING = 3  # for inspection; a larger picture goes into tiles
 
 
 class Entry(NamedTuple):
+    """A picture's file or frame, or a picture in memory."""
+
     item: Item
     name: str  # below the root, where there is one
     label: ClassName | None = None
     group: str = ""
+    header: Header | None = None  # once its file has been opened
+    error: str = ""  # why it cannot be read, if that is known already
+
+    def frames(self) -> list["Entry"]:
+        """An entry for each picture in its file, or one with the error."""
+        header, item = self.header or header_of(self.item), self.item
+        if header.fault:
+            error = f"cannot read {name_of(item) or 'the picture'}: {header.fault}"
+            return [self._replace(error=error)]
+
+        def frame(mark: str) -> Item:
+            if isinstance(item, FileBytes):
+                return replace(item, frame=int(mark[1:-1]))
+            return f"{item}{mark}"
+
+        return [
+            self._replace(item=frame(mark) if mark else item, name=self.name + mark, header=header)
+            for mark in header.frames
+        ]
+
+
+def readable(entries: Iterable[Entry]) -> list[Entry]:
+    """Where every picture is needed, the first that is missing is an error."""
+    entries = list(entries)
+    if errors := [entry.error for entry in entries if entry.error]:
+        raise TuringError(errors[0])
+    return entries
 
 
 class Hints(NamedTuple):
@@ -62,6 +96,7 @@ class Listing:
     remarks: list[str] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)  # a folder's files that are no pictures
     discarded: list[Entry] = field(default_factory=list)  # in a review
+    survey: "Survey | None" = None  # of the training pictures
 
     @property
     def tables(self) -> list[Path]:
@@ -92,10 +127,45 @@ class Listing:
             self, splits={role: some_of(role, each) for role, each in self.splits.items()}
         )
 
+    def surveyed(self, rules: Rules = RULES[LATEST], most: int = _SAMPLED) -> "Listing":
+        """Look at some training pictures, and keep their headers while their files are open."""
+        if not (train := list(self.splits.get("train", ()))):
+            return self
+        sizes, channels, counts = [], 1, np.zeros(2**16, np.int64)
+
+        def counted(values: np.ndarray, _: bool) -> np.ndarray:
+            counts[:] += np.bincount(values.ravel(), minlength=2**16)
+            return to_eight_bits(values)
+
+        def keep_header(row: int, file: BinaryIO) -> None:
+            train[row] = train[row]._replace(header=train[row].header or read_header(file))
+
+        rules = rules._replace(true_colours=True)
+        for row in range(0, len(train), math.ceil(len(train) / most)):
+            picture = read_picture(train[row].item, 1, rules, counted, partial(keep_header, row))
+            sizes.append(own_size(picture))
+            channels = max(channels, len(picture.getbands()))
+        survey = Survey(np.array(sizes), channels, used_levels(counts) if counts.any() else None)
+        return replace(self, splits=self.splits | {"train": train}, survey=survey)
+
+    def frame_by_frame(self) -> "Listing":
+        splits = {
+            role: readable(frame for entry in entries for frame in entry.frames())
+            for role, entries in self.splits.items()
+        }
+        if not (more := sum(map(len, splits.values())) - sum(map(len, self.splits.values()))):
+            return replace(self, splits=splits)
+        remark = f"files of several frames add {more} pictures; each is a group"
+        return replace(self, splits=splits, remarks=[*self.remarks, remark], survey=None)
+
     def read(self, role: str, rule: Preprocessing, cached: bool = False) -> Samples | None:
-        if not self.splits.get(role):
+        if not (entries := self.splits.get(role)):
             return None
-        items, names, labels, groups = map(list, zip(*self.splits[role], strict=True))
+        items, names, labels, groups, *_ = map(list, zip(*entries, strict=True))
+        headers = [entry.header or header_of(entry.item) for entry in entries]
+        for item, header in zip(items, headers, strict=True):
+            if header.too_large:
+                rule(item)  # refuses it, before time is spent on the others
         root = self.root and self.root.absolute()
         pixels, sizes = (
             cache.pictures((root, role), items, rule) if root and cached else decoded(items, rule)
@@ -106,6 +176,7 @@ class Listing:
             np.array(names) if all(names) else None,
             np.array(groups, str),
             sizes=sizes,
+            patients=np.array([header.patient for header in headers], str),
             root=root.parent if root and root.is_file() else root,
         )
 
@@ -116,20 +187,6 @@ class Survey(NamedTuple):
     sizes: np.ndarray  # (pictures, 2)
     channels: int
     levels: Levels | None = None
-
-    @classmethod
-    def of(cls, items: list[Item], most: int = _SAMPLED, rules: Rules = RULES[LATEST]) -> "Survey":
-        sizes, channels, counts = [], 1, np.zeros(2**16, np.int64)
-
-        def counted(values: np.ndarray, _: bool) -> np.ndarray:
-            counts[:] += np.bincount(values.ravel(), minlength=2**16)
-            return to_eight_bits(values)
-
-        for item in items[:: -(-len(items) // most)]:
-            picture = read_picture(item, 1, rules._replace(true_colours=True), counted)
-            sizes.append(own_size(picture))
-            channels = max(channels, len(picture.getbands()))
-        return cls(np.array(sizes), channels, used_levels(counts) if counts.any() else None)
 
     def model_shape(self, config: Config, rules: Rules, patch: int, listed: bool) -> Shape:
         """Files keep a size that they share only if it is small. Arrays keep any."""

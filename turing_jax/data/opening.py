@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -117,7 +117,7 @@ def _open(config: Config, source: Source | Listing | None, version: int) -> Sour
     """Whatever can be refused from a few pictures is, before the others are decoded."""
     data = config.data
     if source is None and is_listed(data.name):
-        source = open_listing(data.name, Hints.of(config, version))
+        source = open_listing(data.name, Hints.of(config, version), survey=version > 3)
         note(source.describe())
     if isinstance(source, Listing) and is_published(data.name):
         # No copies are sought, so what is past the limits need not be decoded.
@@ -137,8 +137,8 @@ def _open(config: Config, source: Source | Listing | None, version: int) -> Sour
         _published_classes((label for label in labels if label is not None), config)
     if not data.add:
         _check_class_count(len({entry.label for entry in entries}), config)
-    survey = Survey.of([entry.item for entry in entries], rules=RULES[version])
-    reader = _reader(config, survey, version, listed=True)
+    source = source if source.survey else source.surveyed(RULES[version])
+    reader = _reader(config, cast(Survey, source.survey), version, listed=True)
     return Source(partial(source.read, rule=reader, cached=True), reader=reader)
 
 

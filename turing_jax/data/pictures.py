@@ -4,13 +4,14 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from turing_jax.data import colours, formats, stored
 from turing_jax.data.depth import Levels, check_full_range, to_eight_bits
-from turing_jax.data.limits import TOO_MANY_PIXELS, PastLimit, check_size
+from turing_jax.data.limits import TOO_MANY_PIXELS
 from turing_jax.data.rules import LATEST, RULES, Rules
 from turing_jax.errors import TuringError
 
@@ -22,8 +23,8 @@ _MOST_OBLONG_TO_ENLARGE = 32
 Shape = tuple[int, ...]  # height, width, channels
 Item = str | os.PathLike[str] | Image.Image | np.ndarray | formats.FileBytes
 Narrowing = Callable[[np.ndarray, bool], np.ndarray]  # 16 bits to 8, and if the file states a range
+OnOpen = Callable[[BinaryIO], object]
 
-_BOMBS = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 _SHARED_FILES = threading.Lock()  # one opened picture may be given twice
 _FULL_SIZE = "size before shrinking"
 _UPRIGHT = {
@@ -125,7 +126,9 @@ def name_of(item: Item) -> str:
     return os.fspath(item) if isinstance(item, str | os.PathLike) else getattr(item, "filename", "")
 
 
-def _stored(item: Item, least_side: int, rules: Rules) -> stored.Stored:
+def _stored(
+    item: Item, least_side: int, rules: Rules, on_open: OnOpen | None = None
+) -> stored.Stored:
     if isinstance(item, np.ndarray):
         return stored.Stored(item)
     if isinstance(item, formats.FileBytes):
@@ -133,6 +136,8 @@ def _stored(item: Item, least_side: int, rules: Rules) -> stored.Stored:
     if not isinstance(item, Image.Image):
         path, frame = formats.file_and_frame(os.fspath(item))
         with formats.open_file(path) as file:
+            if on_open and frame is None:
+                on_open(file)
             return stored.of_file(file, frame, least_side, rules)
     # A picture that is opened but not yet decoded is read as its file is.
     if not getattr(item, "tile", None) or item.format not in formats.PILLOW_FORMATS or item.tell():
@@ -176,16 +181,18 @@ def read_picture(
     least_side: int = 0,
     rules: Rules = RULES[LATEST],
     narrowed: Narrowing | None = None,
+    on_open: OnOpen | None = None,
 ) -> Image.Image:
     """Return it upright and opaque, in sRGB, with mode L or RGB.
 
-    With `least_side`, a large JPEG may come smaller, down to that side.
+    With `least_side`, a large JPEG may come smaller, down to that side. `on_open` is given a
+    named file while that is open.
     """
     try:
-        return _shown(_stored(item, least_side, rules), rules, narrowed)
+        return _shown(_stored(item, least_side, rules, on_open), rules, narrowed)
     except UnidentifiedImageError:
         cause = f"it is damaged, or none of {', '.join(formats.PILLOW_FORMATS)}, HEIC, DICOM"
-    except _BOMBS:
+    except formats.BOMBS:
         cause = TOO_MANY_PIXELS
     except MemoryError:
         cause = "there is not enough memory to decode it"
@@ -197,14 +204,3 @@ def read_picture(
 def own_size(picture: Image.Image) -> tuple[int, ...]:
     """The upright height and width of what `read_picture` read, had it not shrunk."""
     return picture.info.get(_FULL_SIZE, picture.size)[::-1]
-
-
-def is_too_large(item: Item) -> bool:
-    """From a file's header alone. Any other fault is left for `read_picture` to name."""
-    try:
-        source = item if isinstance(item, formats.FileBytes) else name_of(item)
-        with formats.open_file(source) as file:
-            check_size(*formats.open_with_pillow(file).size)
-    except Exception as error:
-        return isinstance(error, (PastLimit, *_BOMBS))
-    return False

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from turing_jax.data import sketches
-from turing_jax.data.decoding import decoded, try_decoding
-from turing_jax.data.exported import frame_by_frame
+from turing_jax.data.decoding import try_decoding
 from turing_jax.data.folders import UnclearLayout, unlabelled_pictures
 from turing_jax.data.images import Images, for_each_frame
-from turing_jax.data.inputs import Input, as_inputs, is_path, items_of
-from turing_jax.data.listing import Hints
+from turing_jax.data.inputs import as_inputs, is_path
+from turing_jax.data.listing import Entry, Hints, Listing, readable
 from turing_jax.data.onnx_resizing import fit_pixels
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.samples import Samples
@@ -94,10 +93,10 @@ class Pictures(Preprocessing, Reader):
     def by_cells(self) -> bool:  # type: ignore[override]
         return self.rules.cells
 
-    def inputs(self, given: Any) -> Iterator[Input]:
+    def inputs(self, given: Any) -> Iterator[Entry]:
         return as_inputs(given, self.shape, deep=self.levels is not None)
 
-    def _decoded(self, chunk: list[Input]) -> Samples:
+    def _decoded(self, chunk: list[Entry]) -> Samples:
         results = iter(try_decoding([each.item for each in chunk if not each.error], self))
         pixels, sizes = np.zeros((len(chunk), *self.shape), np.uint8), np.ones((len(chunk), 2), int)
         errors = [""] * len(chunk)
@@ -106,7 +105,7 @@ class Pictures(Preprocessing, Reader):
                 pixels[row], sizes[row] = result
             else:
                 errors[row] = str(result)
-        names = np.array([each.path for each in chunk], str)
+        names = np.array([each.name for each in chunk], str)
         return Samples(Images(pixels), names=names, sizes=sizes, errors=np.array(errors, str))
 
     def stream(self, given: Any, size: int) -> Iterator[Samples]:
@@ -120,10 +119,8 @@ class Pictures(Preprocessing, Reader):
             return self._listed(str(given), role, hints)
         if is_path(given) and role:
             return self._named(str(given), role)
-        if not (inputs := list(self.inputs(given))):
-            return None
-        (pixels, sizes), names = decoded(items_of(inputs), self), [each.path for each in inputs]
-        return Samples(Images(pixels), names=np.array(names) if all(names) else None, sizes=sizes)
+        samples = Listing({"test": readable(self.inputs(given))}).read("test", self)
+        return samples and samples.but(groups=None)
 
     def _named(self, name: str, role: str) -> Samples | None:
         source = open_source(name, self)
@@ -138,13 +135,13 @@ class Pictures(Preprocessing, Reader):
 
     def _listed(self, name: str, role: str, hints: Hints) -> Samples | None:
         if role == "strays" and is_folder(name):
-            return frame_by_frame(unlabelled_pictures(local_path(name))).read("test", self)
+            return unlabelled_pictures(local_path(name)).read("test", self)
         try:
             listing = open_listing(name, hints)
         except UnclearLayout:
             if role != "val":
                 raise
-            listing = frame_by_frame(unlabelled_pictures(local_path(name)))
+            listing = unlabelled_pictures(local_path(name))
         note(listing.describe())
         role = next(each for each in (role, "test", "val", "train") if each in listing.splits)
         if len(listing.splits) > 1:

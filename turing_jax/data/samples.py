@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 
 from turing_jax.data.images import ClassName, Images
-
-_COLUMNS = "labels names groups copies sizes errors sketches kinds masks vouched picked".split()
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +22,7 @@ class Samples:
     groups: Any = None  # names of what no split may part; once identified, equal numbers
     copies: Any = None  # equal for copies of one sample
     sizes: Any = None  # each picture's own height and width
+    patients: Any = None  # from DICOM files; "" for others
     errors: Any = None  # why it could not be read, or ""
     sketches: Any = None  # by which near-copies are found
     kinds: Any = None  # the labels as given, which for a model of one class name the defects
@@ -50,8 +49,12 @@ class Samples:
             vars(changed)["hashes"] = self.hashes[rows]
         return changed
 
+    def _columns(self) -> dict[str, Any]:
+        names = (each.name for each in fields(self) if each.name not in ("images", "root"))
+        return {name: getattr(self, name) for name in names}
+
     def select(self, rows: Any) -> "Samples":
-        known = {name: vars(self)[name] for name in _COLUMNS if vars(self)[name] is not None}
+        known = {name: column for name, column in self._columns().items() if column is not None}
         columns = {name: column[rows] for name, column in known.items()}
         return self.but(rows, images=self.images.select(rows), **columns)
 
@@ -59,7 +62,7 @@ class Samples:
         """Their numbers of groups and copies must come from one identification."""
         if not len(other):
             return self
-        pairs = {name: (vars(self)[name], vars(other)[name]) for name in _COLUMNS}
+        pairs = {name: (column, getattr(other, name)) for name, column in self._columns().items()}
         columns = {
             name: None if a is None or b is None else np.concatenate([a, b])
             for name, (a, b) in pairs.items()

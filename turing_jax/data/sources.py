@@ -38,10 +38,11 @@ def is_published(name: str) -> bool:
     return name in NAMED or name.split(":")[0] in ("tfds", *published.CORRUPTED)
 
 
-def open_listing(name: str, hints: Hints) -> Listing:
+def open_listing(name: str, hints: Hints, survey: bool = False) -> Listing:
+    """A `survey` is for training. Made here, it spares the files one opening."""
     if is_openood(name):
         return openood.read_lists(Path(name).expanduser())
-    return read_listing(Path(name).expanduser(), hints)
+    return read_listing(Path(name).expanduser(), hints, survey)
 
 
 def open_source(name: str, resizing: Preprocessing | None = None) -> Source:

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
-from turing_jax.data.inputs import Input
+from turing_jax.data.listing import Entry
 from turing_jax.errors import TuringError
 from turing_jax.report.overlay import overlaid
 from turing_jax.report.verdicts import map_columns
@@ -41,7 +41,7 @@ class MapFiles:
         # The model reads one copy. The other gives each picture again, at its own size.
         self.inputs, self._drawn = tee(self._listed(inputs))
 
-    def _listed(self, paths: list[str]) -> Iterator[Input]:
+    def _listed(self, paths: list[str]) -> Iterator[Entry]:
         yield from self.reader.inputs(paths)
 
     def _names(self, source: str) -> Iterator[Path]:
@@ -69,5 +69,5 @@ class MapFiles:
         paths = []
         for heat, boxes, given in zip(chunk.maps, chunk.boxes, self._drawn, strict=False):
             picture = None if heat is None else overlaid(self.reader.whole(given.item), heat, boxes)
-            paths.append(picture and self._save(given.path, picture))
+            paths.append(picture and self._save(given.name, picture))
         return map_columns(chunk, paths)

@@ -6,14 +6,12 @@ import os
 import pickle
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import pyarrow
 import ray.data
 
-from turing_jax.data.inputs import Input
 from turing_jax.data.readers import Pictures
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.prediction import Prediction, joined
@@ -33,11 +31,6 @@ def _block(content: Any) -> pyarrow.Table:
 
 def _contents(block: pyarrow.Table) -> list[Any]:
     return [pickle.loads(each) for each in block["content"].to_pylist() if each]
-
-
-def _alone(each: Input) -> Input:
-    """A row travels without the rest of its array."""
-    return each if each.array is None else replace(each, array=each.array[[each.row]], row=0)
 
 
 class _Worker:
@@ -64,7 +57,7 @@ def stream(
         raise TuringError("--ray spreads pictures, and this model takes embeddings")
     model.stream([], **options)  # refuses a bad rate before any worker starts
     even = (total or 10**9) // (_BLOCKS_PER_WORKER * workers.number)
-    size, inputs = min(_MOST_IN_A_BLOCK, max(1, even)), map(_alone, reader.inputs(given))
+    size, inputs = min(_MOST_IN_A_BLOCK, max(1, even)), reader.inputs(given)
     blocks = list(map(_block, iter(lambda: list(islice(inputs, size)), [])))
     if not blocks:
         yield from model.stream([], **options)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flax import nnx
@@ -13,9 +13,9 @@ from turing_jax.config import SOLVED, Config, base_config, load_config, override
 from turing_jax.data.arrays import array_source
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import as_pixels, for_each_frame
-from turing_jax.data.inputs import as_inputs, is_array, is_path, items_of
-from turing_jax.data.listing import Entry, Hints, Listing, Survey
-from turing_jax.data.samples import Source
+from turing_jax.data.inputs import as_inputs, is_array, is_path
+from turing_jax.data.listing import Entry, Hints, Listing, Survey, readable
+from turing_jax.data.samples import Samples, Source
 from turing_jax.data.sources import open_listing
 from turing_jax.data.vectors import Vectors
 from turing_jax.deploy.model import Model, load
@@ -25,7 +25,7 @@ from turing_jax.runtime.process import note
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.scorer import build_scorer
 
-_LARGEST_SIDE_FROM_SCRATCH = 64
+_LARGEST_SIDE_FROM_SCRATCH, _SURVEYED = 64, 20
 
 
 def _from_scratch(height: int, width: int) -> Config:
@@ -58,40 +58,46 @@ def _as_one_array(images: Any) -> np.ndarray | None:
 
 
 def _entries(images: Any, labels: Any, groups: Any, deep: bool) -> list[Entry]:
-    given = list(as_inputs(images, deep=deep))
+    given = readable(as_inputs(images, deep=deep))
     if not given:
         raise TuringError("there are no images")
-    paths, count = [each.path for each in given], len(given)
+    paths, count = [each.name for each in given], len(given)
     columns = [
         [default] * count if values is None else for_each_frame(values, paths, count, name).tolist()
         for name, values, default in (("labels", labels, None), ("groups", groups, ""))
     ]
-    return list(map(Entry, items_of(given), paths, *columns))
+    return [
+        entry._replace(label=label, group=group)
+        for entry, label, group in zip(given, *columns, strict=True)
+    ]
 
 
-def _source(
-    images: Any, labels: Any, test: Any, groups: Any, hints: Hints
-) -> tuple[Source | Listing, tuple[int, ...]]:
-    """Return the images as a source, and their typical shape."""
+def _source(images: Any, labels: Any, test: Any, groups: Any, hints: Hints) -> Source | Listing:
     if is_path(images) and labels is None:
         if test is not None or groups is not None:
             raise TuringError("a folder or a table brings its own test split and groups")
-        listing = open_listing(os.fspath(images), hints)
+        listing = open_listing(os.fspath(images), hints, survey=True)
         note(listing.describe())
-    elif (pixels := _as_one_array(images)) is not None and (
+        return listing
+    if (pixels := _as_one_array(images)) is not None and (
         test is None or _as_one_array(test[0]) is not None
     ):
         arrays = {"train_images": pixels, "train_labels": labels, "train_groups": groups}
         arrays |= dict(zip(("test_images", "test_labels"), test or (), strict=False))
-        return array_source(arrays), pixels.shape[1:]
-    else:
-        deep = not is_path(images) and _is_deep(images)
-        tested = {"test": _entries(*test, None, deep)} if test else {}  # type: ignore[call-arg]
-        listing = Listing({"train": _entries(images, labels, groups, deep), **tested})
-    sizes = Survey.of([entry.item for entry in next(iter(listing.splits.values()))], 20).sizes
+        return array_source(arrays)
+    deep = not is_path(images) and _is_deep(images)
+    tested = {"test": _entries(*test, None, deep)} if test else {}  # type: ignore[call-arg]
+    return Listing({"train": _entries(images, labels, groups, deep), **tested})
+
+
+def _typical_size(source: Source | Listing) -> tuple[int, ...]:
+    if isinstance(source, Source):
+        return cast(Samples, source.read("train")).images.image_shape[:2]
+    first = Listing({"train": next(iter(source.splits.values()))})
+    sizes = cast(Survey, first.surveyed(most=_SURVEYED).survey).sizes
     if (sizes == sizes[0]).all() and sizes.max() <= _LARGEST_SIDE_FROM_SCRATCH:
-        return listing, tuple(sizes[0].tolist())
-    return listing, (min(_LARGEST_SIDE_FROM_SCRATCH, int(np.median(sizes))),) * 2
+        return tuple(sizes[0].tolist())
+    return (min(_LARGEST_SIDE_FROM_SCRATCH, int(np.median(sizes))),) * 2
 
 
 def fit(
@@ -113,8 +119,8 @@ def fit(
     report are kept.
     """
     hints = Hints.of(override(base_config(), settings or {}))
-    source, shape = _source(images, labels, test, groups, hints)
-    recipe = load_config(config) if config else _from_scratch(*shape[:2])
+    source = _source(images, labels, test, groups, hints)
+    recipe = load_config(config) if config else _from_scratch(*_typical_size(source))
     name = os.fspath(images) if is_path(images) else "arrays"
     recipe = override(recipe, {"data.name": name, "data.ood": ""})
     if backbone is not None:

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from turing_jax.data.files import some
 from turing_jax.data.formats import file_of
-from turing_jax.data.inputs import Input
+from turing_jax.data.listing import Entry
 from turing_jax.data.readers import Pictures
 from turing_jax.data.reviews import key_of
 from turing_jax.deploy.decisions import thresholds
@@ -70,10 +70,10 @@ class Pile:
         self._centre = (self._known if len(self._known) else self._embeddings).mean(0)
         self.order = list(self.cards) if doubts else self._by_doubt()
 
-    def _judged(self, inputs: list[Input]) -> Iterator[Card]:
+    def _judged(self, inputs: list[Entry]) -> Iterator[Card]:
         """Embeddings go through the cache, so a second start is quick, and so is `--add`."""
         model, checksum = self.model, functools.cache(lambda file: sha256(Path(file)))
-        if arrays := [each.path for each in inputs if each.array is not None]:
+        if arrays := [each.name for each in inputs if isinstance(each.item, np.ndarray)]:
             raise TuringError(f"{arrays[0]} is a row of an array; a review takes picture files")
         encode = model.scorer.encoder.for_samples(model.batch_size, owner=Path.cwd())
         names = (*model.verdict_outputs(explain=True), "features")
