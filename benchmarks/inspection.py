@@ -17,8 +17,9 @@ from PIL import Image
 
 from turing_jax import experiment, load, metrics
 from turing_jax.config import Config, items, load_config, override
-from turing_jax.data.dataset import Dataset, load_dataset
+from turing_jax.data.dataset import load_dataset
 from turing_jax.data.samples import Samples
+from turing_jax.data.splitting import Dataset
 from turing_jax.data.true_masks import with_true_masks
 from turing_jax.posthoc.defect_maps import enlarged
 from turing_jax.posthoc.verdict import MAP
@@ -52,7 +53,7 @@ def _rival(dataset: Dataset, stored: Path, enlarge: Callable[..., np.ndarray]) -
     scores, maps = (np.split(each, [len(dataset.test)]) for each in np.load(stored).values())
     good = Judged(dataset.test, {MAP: maps[0]})
     defective = Judged(with_true_masks(dataset.unseen), {MAP: maps[1]})
-    pixels = _titled(pixel_figures(good, [defective], enlarge))
+    pixels = _titled(pixel_figures(good, [defective], dataset.reader, enlarge))
     return {"image AUROC": metrics.detection(scores[0], scores[1])["auroc"], **pixels}
 
 

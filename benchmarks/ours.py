@@ -23,6 +23,8 @@ from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Samples, Source
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS
+from turing_jax.deploy.saved_model import Contents
+from turing_jax.kinds import build_scorer, network_scorer
 from turing_jax.models.resnet import LAYOUTS
 from turing_jax.posthoc.verdict import SCORE
 from turing_jax.runtime.devices import local_mesh, make_mesh, mesh_for, on_cpu
@@ -31,7 +33,6 @@ from turing_jax.scoring.description import Description
 from turing_jax.scoring.evaluation import Judge, evaluate
 from turing_jax.scoring.inference import Pass
 from turing_jax.scoring.network import Network
-from turing_jax.scoring.scorer import build_scorer
 from turing_jax.scoring.timing import one_batch, plain_network
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
@@ -117,7 +118,7 @@ def predicting(backbone: str, batch_size: int) -> Job:
     tune(device_per_core=False)
     description = _describe(backbone, {})
     method = description.build_method()
-    facts, scorer = _facts(backbone, method), build_scorer(description, method=method)
+    facts, scorer = _facts(backbone, method), network_scorer(method, description)
     assert isinstance(network := scorer.head, Network)
     # Fitted arrays at their real sizes; their values do not affect the time.
     for head in network.gp_heads().values():
@@ -146,11 +147,10 @@ def later_stages(counts: tuple[int, ...]) -> Job:
         dataset, scorer = load_dataset(config, Source(parts.get)), build_scorer(description)
         encode, test = scorer.encoder.for_samples(config.eval.batch_size), dataset.test
         scorer.fit(dataset, config, encode)
-        judge, ood = (
-            Judge(scorer, encode, config.eval.batch_size, mesh),
-            {"noise": [OodPart("", test)]},
+        judge = Judge(
+            Contents(description, scorer, dataset.seen), encode, config.eval.batch_size, mesh
         )
-        evaluate(judge, judge(test, ""), test, dataset.class_names, ood)
+        evaluate(judge, test, {"noise": [OodPart("", test)]})
         return peak_megabytes()
 
     return Job({str(count): partial(stages, count) for count in counts})

@@ -55,7 +55,7 @@ def _outputs(config: Config, folder: Path) -> dict[str, np.ndarray]:
     from turing_jax import experiment, load
     from turing_jax.data.dataset import load_dataset
     from turing_jax.data.shifts import SHIFTS, shifted
-    from turing_jax.experiment.results import save_arrays
+    from turing_jax.experiment.run_folder import save_arrays
     from turing_jax.scoring.network import halves_of
 
     if not (path := folder / "holdout.npz").exists():

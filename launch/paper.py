@@ -23,7 +23,8 @@ from launch.experiments import (
     jobs_of,
     settings_given,
 )
-from turing_jax.config import Config, evaluation_settings, items, load_config, override, validate
+from turing_jax.config import Config, evaluation_settings, items, load_config, override
+from turing_jax.kinds import check_config
 from turing_jax.runtime.process import Parser, run_command, tune
 from turing_jax.runtime.storage import local_path, read_json
 
@@ -40,11 +41,9 @@ def command(job: Job, workdir: Path) -> str:
 
 
 def _config(job: Job) -> Config:
-    from turing_jax.models.backbones import backbone_of
 
     config = override(load_config(job.config), job.settings)
-    validate(config)
-    backbone_of(config)
+    check_config(config)
     return config
 
 
@@ -62,8 +61,7 @@ def _is_finished(job: Job, workdir: Path) -> bool:
 
 def _fetch(configs: list[Config]) -> None:
     """Open each combination of sets once, which downloads what is missing."""
-    from turing_jax.data.dataset import load_dataset
-    from turing_jax.data.ood import load_ood
+    from turing_jax.data.dataset import load_dataset, load_ood
 
     for config in {(each.data.name, each.data.ood): each for each in configs}.values():
         load_ood(config, load_dataset(config))

@@ -2,14 +2,15 @@ import pytest
 
 from tests.helpers import ROOT, command, error_line
 from turing_jax import TuringError, experiment
-from turing_jax.config import base_config, flatten, load_config, override, shipped_configs, validate
+from turing_jax.config import base_config, flatten, load_config, override, shipped_configs
+from turing_jax.kinds import check_config
 
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_are_valid_by_name_and_by_path(name):
     config = load_config(name)
     assert config == load_config(str(ROOT / "configs" / f"{name}.py"))
-    validate(override(config, {"data.name": "digits"}))
+    check_config(override(config, {"data.name": "digits"}))
 
 
 @pytest.mark.parametrize(

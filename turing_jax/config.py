@@ -6,7 +6,7 @@ import re
 import runpy
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -194,29 +194,6 @@ _OBLONG = re.compile("([1-9][0-9]*)x([1-9][0-9]*)")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
-class Needs(NamedTuple):
-    """What a method asks of its data."""
-
-    classes: range
-    holdout: bool  # whether it is a network, which only held-out images can calibrate
-    patchwise: bool = False  # whether it judges every patch, and so takes larger pictures
-    published: bool = False  # whether it brings its own weights, classes and resizing
-
-    @property
-    def largest_side(self) -> int:
-        return 2048 if self.patchwise else 1024
-
-
-def needs_of(config: Config) -> Needs:
-    trained = Needs(range(2, 10_001), holdout=True)
-    others = {
-        SOLVED: Needs(range(1, 10_001), holdout=False),
-        PATCHES: Needs(range(1, 2), holdout=False, patchwise=True),
-        PRETRAINED: trained._replace(published=True),
-    }
-    return others.get(config.method, trained)
-
-
 def base_config() -> Config:
     """Return the paper's recipe for TUrING on CIFAR-10, without flips, locked against typos."""
     return ConfigDict(_DEFAULTS).lock()
@@ -252,6 +229,13 @@ def override(config: Config, settings: Mapping[str, Any]) -> Config:
     with config.ignore_type():
         config.update_from_flattened_dict(converted)
     return config
+
+
+def config_from(settings: Mapping[str, Any]) -> Config:
+    """Of stored settings. One that no longer exists is passed over."""
+    config = base_config()
+    known = flatten(config)
+    return override(config, {k: v for k, v in flatten(settings).items() if k in known})
 
 
 def _convert(name: str, value: Any, kind: type) -> Any:
@@ -297,7 +281,7 @@ def load_config(name: str) -> Config:
 
 
 def validate(config: Config) -> None:
-    """Refuse settings that are impossible whatever the data."""
+    """Refuse settings that are impossible whatever the data and the kind of model."""
     rules = {name: (words, test) for words, test, names in _RANGES for name in names.split()}
     for name, value in flatten(config).items():
         if name in _CHOICES and value not in _CHOICES[name]:
@@ -306,9 +290,6 @@ def validate(config: Config) -> None:
             words, test = rules.get(name, ("at least 0", lambda value: value >= 0))
             if not (math.isfinite(value) and test(value)):
                 raise TuringError(f"{name} must be {words}, not {value}")
-    most = needs_of(config).largest_side
-    if math.prod(fixed_size(config) or (config.data.image_size,) * 2) > most**2:
-        raise TuringError(f"data.image_size must have at most {most}x{most} pixels")
     if not all(0 < milestone < 1 for milestone in numbers(config, "train.milestones")):
         raise TuringError("train.milestones are fractions of the run, each above 0 and below 1")
     weights = numbers(config, "exits.loss_weights")
@@ -333,16 +314,6 @@ def validate(config: Config) -> None:
         re.compile(config.data.groups)
     except re.error as error:
         raise TuringError(f"data.groups is no regular expression: {error}") from error
-    if not needs_of(config).holdout and not config.model.freeze:
-        raise TuringError(
-            f"method={config.method} needs model.freeze; start from --config=photos or inspect"
-        )
-    if needs_of(config).published and (config.data.classes or not config.model.pretrained):
-        raise TuringError(f"method={config.method} needs model.pretrained, and no data.classes")
-    if config.data.framing != "pad" and needs_of(config).patchwise:
-        raise TuringError("inspection keeps the proportions, so data.framing must be pad")
-    if config.inspect.ignore and not needs_of(config).patchwise:
-        raise TuringError("inspect.ignore needs --config=inspect")
     if config.model.freeze and not (config.model.pretrained or config.model.backbone == "custom"):
         raise TuringError("model.freeze needs model.pretrained, or the backbone would stay random")
     if config.ensemble.members and config.method != "ensemble":

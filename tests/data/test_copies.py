@@ -12,6 +12,7 @@ from turing_jax.data import copies
 from turing_jax.data.arrays import array_source
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import as_labels
+from turing_jax.serialization.legacy import runs
 
 
 def photos():
@@ -183,7 +184,7 @@ def test_labels_of_object_dtype():
 def test_cells_find_the_copies_that_all_pairs_find_with_work_in_proportion(monkeypatch):
     monkeypatch.setattr(copies, "_MOST_FOR_ALL_PAIRS", 500)
     monkeypatch.setattr(copies, "_MOST_IN_A_CELL", 128)
-    monkeypatch.setattr(copies, "MOST_WITHOUT_CELLS", 2000)
+    monkeypatch.setattr(runs, "_MOST_SEARCHED_FOR_COPIES", 2000)
     rng, labels = np.random.default_rng(0), np.zeros(4000)
     x = rng.standard_normal((4000, 64))
     # Pairs, and a video that is larger than a cell.
@@ -194,4 +195,4 @@ def test_cells_find_the_copies_that_all_pairs_find_with_work_in_proportion(monke
     later = copies.near_copies(x[:3700], labels[:3700], 2.0, start=3500)
     np.testing.assert_array_equal(later, expected[:3700])
     # A run that began before there were cells goes on with the split that it had.
-    np.testing.assert_array_equal(copies.near_copies(x, labels, 2.0, by_cells=False), range(4000))
+    np.testing.assert_array_equal(runs._among_all_pairs(x, labels, 2.0), range(4000))

@@ -13,11 +13,10 @@ from PIL import Image
 from tests.helpers import digits, noise, save_digits, tiny
 from turing_jax import TuringError, experiment
 from turing_jax.data import cache, pictures
-from turing_jax.data.dataset import load_dataset
+from turing_jax.data.dataset import load_dataset, load_ood
 from turing_jax.data.exported import read_listing
 from turing_jax.data.files import find_pictures
 from turing_jax.data.listing import Hints
-from turing_jax.data.ood import load_ood
 
 
 def dataset_of(folder):

@@ -18,6 +18,8 @@ from turing_jax import TuringError
 from turing_jax.data.files import find_pictures
 from turing_jax.data.listing import Entry, Listing
 from turing_jax.data.pictures import Preprocessing, read_picture
+from turing_jax.data.rules import Rules
+from turing_jax.serialization.legacy.models import rules_of
 
 RAMP = np.indices((24, 32)).transpose(1, 2, 0) @ np.array([[9, 0, 3], [0, 7, 4]])
 
@@ -169,7 +171,7 @@ def test_a_large_jpeg_shrinks_while_it_is_decoded_and_looks_the_same(tmp_path):
     assert read_picture(tmp_path / "a.jpg", least_side=48).size == (200, 150)
     shrunk, size = Preprocessing((24, 32, 3)).decode(tmp_path / "a.jpg")
     assert size == (1200, 1600)
-    whole = Preprocessing((24, 32, 3), version=2)(tmp_path / "a.jpg")
+    whole = Preprocessing((24, 32, 3), rules=Rules(**rules_of(2)))(tmp_path / "a.jpg")
     assert np.abs(whole.astype(int) - shrunk).max() <= 2
 
 
@@ -191,7 +193,7 @@ def test_a_drawing_on_transparency_shows(ink, tmp_path):
     stroke = np.uint8(np.eye(24, 32) * 255)
     Image.fromarray(np.dstack([np.full_like(stroke, ink), stroke])).save(tmp_path / "a.png")
     assert_shows(tmp_path / "a.png", Image.fromarray(stroke if ink else 255 - stroke), 0)
-    assert Preprocessing((24, 32, 1), version=3)(tmp_path / "a.png").min() == ink
+    assert Preprocessing((24, 32, 1), rules=Rules(**rules_of(3)))(tmp_path / "a.png").min() == ink
 
 
 def test_a_profile_is_judged_by_what_it_does(tmp_path):
@@ -203,7 +205,7 @@ def test_a_profile_is_judged_by_what_it_does(tmp_path):
     reversed_.save(tmp_path / "a.png", icc_profile=swapped)
     assert_shows(tmp_path / "a.png", COLOUR)
     np.testing.assert_array_equal(
-        Preprocessing((24, 32, 3), version=3)(tmp_path / "a.png"), reversed_
+        Preprocessing((24, 32, 3), rules=Rules(**rules_of(3)))(tmp_path / "a.png"), reversed_
     )
     Image.new("RGB", (32, 24), (55,) * 3).save(tmp_path / "b.png", icc_profile=linear)
     assert_shows(tmp_path / "b.png", Image.new("L", (32, 24), 128))

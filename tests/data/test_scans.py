@@ -19,6 +19,8 @@ from turing_jax.data import formats
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.files import find_pictures
 from turing_jax.data.pictures import Preprocessing, read_picture
+from turing_jax.data.rules import Rules
+from turing_jax.serialization.legacy.models import rules_of
 
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
 RAMP = np.arange(24 * 32, dtype=np.uint16).reshape(24, 32)
@@ -79,7 +81,7 @@ def test_one_slice_is_one_picture_however_it_is_stored(tmp_path):
     assert list(map(Path, find_pictures(tmp_path))) == [b, a]
     np.testing.assert_array_equal(shown(a), shown(b))
     np.testing.assert_array_equal(shown(a), np.round(RAMP / RAMP.max() * 255))
-    stored_model = Preprocessing((24, 32, 1), version=3)
+    stored_model = Preprocessing((24, 32, 1), rules=Rules(**rules_of(3)))
     np.testing.assert_array_equal(stored_model(a)[..., 0], np.round(RAMP / 257))
 
 

@@ -8,8 +8,7 @@ from PIL import Image
 
 from tests.helpers import noise, tiny
 from turing_jax import TuringError
-from turing_jax.data.dataset import load_dataset
-from turing_jax.data.ood import load_ood
+from turing_jax.data.dataset import load_dataset, load_ood
 from turing_jax.data.published import CORRUPTIONS
 from turing_jax.data.shifts import SHIFTS, shifted
 from turing_jax.data.sources import open_source

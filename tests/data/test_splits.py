@@ -3,9 +3,8 @@ import pytest
 
 from tests.helpers import digits, tiny
 from turing_jax.data import splits
-from turing_jax.data.dataset import load_dataset
-from turing_jax.data.ood import load_ood
-from turing_jax.data.rules import LATEST
+from turing_jax.data.dataset import load_dataset, load_ood
+from turing_jax.serialization.legacy.runs import dataset_by_format
 
 
 def test_the_holdout_is_disjoint_and_follows_the_seed():
@@ -38,11 +37,11 @@ def test_imbalance_is_appendix_b1s():
 
 
 def test_a_training_subset_follows_the_splits_seed_and_the_test_subset_does_not():
-    def rows(seed, split_seed=-1, version=LATEST):
+    def rows(seed, split_seed=-1, load=load_dataset):
         limits = {"data.train_limit": 200, "data.test_limit": 50}
         config = tiny(limits | {"seed": seed, "data.split_seed": split_seed})
-        dataset = load_dataset(config, version=version)
+        dataset = load(config)
         return set((dataset.train + dataset.holdout).hashes), set(dataset.test.hashes)
 
     assert len(rows(0)[0] & rows(1)[0]) < 100 and rows(0)[1] == rows(1)[1]
-    assert rows(1, split_seed=0) == rows(0) == rows(1, version=4)
+    assert rows(1, split_seed=0) == rows(0) == rows(1, load=lambda c: dataset_by_format(c, None, 4))

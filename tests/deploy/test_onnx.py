@@ -13,9 +13,11 @@ from tests.helpers import digits, documented, noise
 from turing_jax import TuringError
 from turing_jax.data.onnx_resizing import fit_pixels
 from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.rules import Rules
 from turing_jax.deploy.onnx_graph import convert, graph
 from turing_jax.deploy.onnx_graph.rules import RULES
 from turing_jax.models.vit import Layout, ViT
+from turing_jax.serialization.legacy.models import rules_of
 
 
 def run(nodes, result, like, x, shape):
@@ -46,7 +48,7 @@ def test_operations_of_transformers_and_neighbours(function):
 )
 def test_the_graph_resizes_as_pillow_does(resize, version, given, channels):
     rule, x, nodes = (
-        Preprocessing((16, 20, channels), resize, version=version),
+        Preprocessing((16, 20, channels), resize, rules=Rules(**rules_of(version))),
         noise(2, given) // 2 + 64,
         graph.Graph("x"),
     )

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from ml_collections import ConfigDict
 from PIL import Image, PngImagePlugin
 
 import turing_jax
@@ -22,23 +23,26 @@ from tests.helpers import (
     tiny,
 )
 from turing_jax import TuringError, experiment
-from turing_jax.config import override
+from turing_jax.config import base_config, config_from, flatten, override
 from turing_jax.data.dataset import load_dataset
-from turing_jax.deploy.migrations import stored_config
+from turing_jax.data.listing import Survey
 from turing_jax.deploy.saved_model import load_contents
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.runtime.storage import write_json
+from turing_jax.serialization import spec
+from turing_jax.serialization.legacy.models import completed
+from turing_jax.serialization.legacy.runs import dataset_by_format
 from turing_jax.training.checkpoints import Checkpoints
 
 
 @pytest.mark.parametrize(
     ("name", "damage", "words"),
     [
-        ("model/model.json", lambda b: b.replace(b'version": 7', b'version": 99'), "newer than"),
+        ("model/model.json", lambda b: b.replace(b'version": 8', b'version": 99'), "newer than"),
         ("model/model.json", lambda b: b[:50], "model.json is damaged"),
         ("model/model.json", lambda b: b.replace(b'"seed": 0', b'"seed": 1'), "is damaged"),
         ("model/weights.safetensors", lambda b: b[:-1] + b"x", "safetensors is damaged"),
-        ("config.json", lambda b: b.replace(b'version": 7', b'version": 99'), "newer than"),
+        ("config.json", lambda b: b.replace(b'version": 8', b'version": 99'), "newer than"),
         ("config.json", lambda b: b"[]", "config.json is damaged"),
     ],
 )
@@ -102,8 +106,8 @@ def test_a_half_trained_run_of_version_2_ends_where_the_whole_one_did(tmp_path):
 
 @pytest.mark.slow
 def test_a_duq_model_of_version_1_keeps_its_energy(tmp_path):
-    assert stored_config({"method": "duq"}, 2).duq.log_odds
-    experiment.run(stored_config(tiny({"method": "duq"}), 1), tmp_path)
+    assert completed({"method": "duq"}, 2)["duq"]["log_odds"]
+    experiment.run(config_from(completed(tiny({"method": "duq"}).to_dict(), 1)), tmp_path)
     expected, trained = arrays_in(tmp_path / "scores.npz"), snapshot(tmp_path / "checkpoints")
     experiment.run(tiny({"method": "duq"}), tmp_path)
     assert snapshot(tmp_path / "checkpoints") == trained
@@ -121,8 +125,8 @@ def test_a_run_on_a_folder_is_not_taken_for_changed_because_reading_was_mended(t
     for path in pictures.glob("b/*.png"):
         Image.open(path).copy().save(path, pnginfo=gamma)
     config = tiny({"data.name": pictures, "data.ood": ""})
-    then = load_dataset(config, version=1).digest
-    assert then == THEN != load_dataset(config, version=2).digest
+    then = dataset_by_format(config, None, 1).digest
+    assert then == THEN != dataset_by_format(config, None, 2).digest
     record = {"format_version": 2, **config.to_dict(), "data_sha256": then}
     write_json(tmp_path / "run/config.json", record)
     assert experiment.run(config, tmp_path / "run") == experiment.run(config, tmp_path / "run")
@@ -186,7 +190,7 @@ def test_stored_models_of_version_5_keep_their_ids_their_verdicts_and_their_maps
 def test_a_stored_model_knows_its_training_images_and_its_run_is_brought_up_to_date(tmp_path):
     run, (pixels, labels) = stored("run_v3", tmp_path), digits("train")
     config, expected = read_run(run)[0], arrays_in(run / "scores.npz")
-    with pytest.warns(UserWarning, match="older than format 4"):
+    with pytest.warns(UserWarning, match="stores no fingerprints"):
         figures = turing_jax.load(run).evaluate(pixels, labels)
     assert figures["set_aside"] == {"test": {"seen": config.posthoc.bank_size}}
     experiment.run(config, run)
@@ -214,7 +218,7 @@ def test_a_run_of_version_3_goes_on_with_its_splits_its_shape_and_its_flips(tmp_
     )
     experiment.run(config, tmp_path / "run")
     description = turing_jax.load(tmp_path / "run").description
-    assert description.reader.shape == (16, 16, 3) and description.config.data.flip
+    assert description.reader.shape == (16, 16, 3) and read_run(tmp_path / "run")[0].data.flip
     assert load_dataset(config).reader.shape == (11, 22, 3)
 
 
@@ -296,3 +300,64 @@ def test_a_half_trained_run_on_a_folder_ends_where_the_whole_one_did(tmp_path, m
     scores = arrays_in(run / "scores.npz")
     np.testing.assert_allclose(scores["test/fused"], whole["fused"], rtol=2e-3, atol=2e-3)
     np.testing.assert_allclose(scores["test/p_value"], whole["p_value"], atol=1e-6)
+
+
+def other_value(value):
+    return not value if isinstance(value, bool) else value + ("x" if isinstance(value, str) else 1)
+
+
+@pytest.mark.parametrize("change", ["removed", "other defaults"])
+@pytest.mark.parametrize("name", INPUTS_OF_7)
+def test_a_stored_model_outlives_its_settings(name, change, tmp_path, monkeypatch):
+    """Either all settings but its specification's are gone, or every default is another."""
+    (model := turing_jax.load(FIXTURES / name)).save(tmp_path)
+    sections = json.loads((tmp_path / "model.json").read_text())["inference"].keys()
+    specified = {name for each in sections & spec._SETTINGS.keys() for name in spec._SETTINGS[each]}
+    later = ConfigDict()
+    for setting, value in flatten(base_config()).items():
+        section, _, key = setting.rpartition(".")
+        # The second names runs to assemble, and so is no setting of a stored model.
+        kept = setting == "ensemble.members"
+        if change != "removed" or setting in specified or kept:
+            home = later.get(section, ConfigDict()) if section else later
+            home[key] = value if kept or change == "removed" else other_value(value)
+            later.update({section: home} if section else {})
+    monkeypatch.setattr("turing_jax.config._DEFAULTS", later.to_dict())
+    assert flatten(base_config()).get("train.epochs") in (None, 401)
+    expected = arrays_in(FIXTURES / name / "expected.npz")
+    scores, opened = under("score/", expected), turing_jax.load(tmp_path)
+    assert_same_answers(opened.predict(INPUTS_OF_7[name]), expected)
+    assert_same_answers(SimpleNamespace(**opened.scores(INPUTS_OF_7[name])), scores)
+    assert opened.id == model.id and opened.provenance == model.provenance
+
+
+def test_a_model_of_the_first_format_ignores_the_defaults_of_later_settings(monkeypatch):
+    later = {"exits.grid": 1, "exits.layer_norm": False, "model.before_relu": True}
+    defaults = override(base_config(), later | {"data.resize": "bicubic"}).to_dict()
+    del defaults["train"]["warmup"]
+    monkeypatch.setattr("turing_jax.config._DEFAULTS", defaults)
+    assert_same_verdicts(
+        turing_jax.load(FIXTURES / "run_v1"), arrays_in(FIXTURES / "run_v1/scores.npz")
+    )
+    assert "warmup" not in read_run(FIXTURES / "run_v1")[0].train
+
+
+def test_a_run_resumes_from_its_stored_split_and_reader_whatever_the_code_would_choose(
+    tmp_path, monkeypatch
+):
+    folder, run = patients_folder(tmp_path / "pictures"), tmp_path / "run"
+    settings = {"data.name": folder, "data.ood": "", "data.image_size": 16, "train.batch_size": 8}
+    config = tiny(settings | {"log.keep_epochs": "1"})
+    expected = experiment.run(config, run)
+    kept = {name: (run / name).read_bytes() for name in ("split.json", "set_aside.csv")}
+    for path in [run / "model", *sorted(run.glob("checkpoints/*/"), key=lambda p: int(p.name))[1:]]:
+        shutil.rmtree(path)
+    (run / "metrics.json").unlink()
+    monkeypatch.setattr("turing_jax.data.splitting._TEST_SHARE", 0.5)
+    monkeypatch.setattr(Survey, "model_shape", lambda *_: (20, 20, 3))
+    assert len(load_dataset(config).test) > 2 * expected["images"]["test"]
+    assert experiment.run(config, run)["model"] == expected["model"]
+    assert {name: (run / name).read_bytes() for name in kept} == kept
+    next(folder.glob("a/p0/*")).unlink()
+    with pytest.raises(TuringError, match="training images or labels .* have changed"):
+        experiment.run(config, run)

@@ -5,6 +5,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+from turing_jax.data.pictures import Preprocessing
 from turing_jax.models.tiles import Tiling
 from turing_jax.posthoc.coreset import Coreset, log_gaps
 from turing_jax.posthoc.defect_maps import boxes, enlarged, marked
@@ -72,9 +73,13 @@ def test_tiles_overlap_and_join_into_the_grid_that_they_were_cut_from(rows, colu
 def test_a_map_is_enlarged_as_pillow_would_and_loses_its_margins():
     grid = PICTURES[0, :8].repeat(2, 1)
     expected = Image.fromarray(grid).resize((200, 190), Image.Resampling.BILINEAR)
-    np.testing.assert_allclose(enlarged(grid, (190, 200), (112, 112, 3)), expected, atol=1e-5)
-    whole = enlarged(grid, (224, 224), (112, 112, 3))
-    np.testing.assert_allclose(enlarged(grid, (112, 224), (112, 112, 3)), whole[56:168], atol=1e-5)
+    np.testing.assert_allclose(
+        enlarged(grid, (190, 200), Preprocessing((112, 112, 3))), expected, atol=1e-5
+    )
+    whole = enlarged(grid, (224, 224), Preprocessing((112, 112, 3)))
+    np.testing.assert_allclose(
+        enlarged(grid, (112, 224), Preprocessing((112, 112, 3))), whole[56:168], atol=1e-5
+    )
 
 
 def test_marks_and_boxes_by_hand():

@@ -10,7 +10,8 @@ from tests.inspection.parts import blotted, miniature, off_the_peak, recipe, tex
 from turing_jax import experiment
 from turing_jax.config import load_config
 from turing_jax.data.listing import Survey
-from turing_jax.data.rules import LATEST, RULES
+from turing_jax.data.rules import NEW_RULES
+from turing_jax.kinds import kind_of
 from turing_jax.models.state import get_arrays
 
 
@@ -23,7 +24,8 @@ def fit(pictures, small_vit, settings=None):
     [((300, 300), (448, 448)), ((256, 4096), (112, 1792)), ((3000, 4000), (994, 1330))],
 )
 def test_proportions_are_kept_and_a_picture_shrinks_threefold_at_most(own, seen):
-    shape = Survey(np.array([own]), 1).model_shape(load_config("inspect"), RULES[LATEST], 14, True)
+    config = load_config("inspect")
+    shape = kind_of(config).reader(config, Survey(np.array([own]), 1), NEW_RULES, True).shape
     assert shape == (*seen, 3)
 
 
@@ -96,7 +98,7 @@ def test_what_is_ignored_changes_nothing_and_names_and_numbers_do_not_either(sma
     model = fit(textures(20), small_vit, settings)
     found = model.predict([good, blotted(good, 10, 10), blotted(good, 70, 70)], maps=True)
     np.testing.assert_allclose(found.maps[0], found.maps[1], atol=1e-3)
-    assert found.flagged[2] and str(tmp_path) not in str(model.description.config)
+    assert found.flagged[2] and str(tmp_path) not in str(model.provenance)
     reordered, more = fit(textures(20)[::-1], small_vit, settings), fit(textures(70), small_vit)
     np.testing.assert_allclose(
         reordered.predict([good], maps=True).maps[0], found.maps[0], atol=1e-3

@@ -9,8 +9,9 @@ from launch import ablation, exits, paper
 from launch.experiments import Plan, jobs_of
 from tests.helpers import TINY, command, error_line
 from turing_jax import experiment
-from turing_jax.config import load_config, override, validate
+from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
+from turing_jax.kinds import check_config
 from turing_jax.report.comparison import Run
 from turing_jax.report.paper_figures import class_distributions
 from turing_jax.report.published import published
@@ -35,7 +36,7 @@ def test_experiments_expand_into_valid_runs(name, runs):
     assert len({job.name for job in jobs}) == runs
     for job in jobs:
         config = override(load_config(job.config), job.settings)
-        validate(config)
+        check_config(config)
         assert bool(published(config)) == name.startswith("table")
 
 

@@ -9,7 +9,7 @@ from tests.helpers import tiny
 from turing_jax import TuringError
 from turing_jax.config import load_config, override
 from turing_jax.data.readers import Pictures
-from turing_jax.models.backbones import backbone_of
+from turing_jax.models.backbones import check_backbone
 from turing_jax.models.convolution import plain_convolve
 from turing_jax.models.exits import Exit, default_positions
 from turing_jax.models.gp import GaussianProcess
@@ -201,7 +201,7 @@ def test_a_frozen_backbone_is_never_bounded():
     frozen = {"method": "sngp", "model.freeze": True}
     assert not any(layer.spectral or layer.norm.bound for layer in layers_of(build(frozen)))
     with pytest.raises(TuringError, match="must be none with a frozen backbone"):
-        backbone_of(tiny(frozen | {"model.spectral_norm": "all"}))
+        check_backbone(tiny(frozen | {"model.spectral_norm": "all"}))
 
 
 def test_the_releases_network_reads_its_blocks_before_their_relu():

@@ -10,12 +10,12 @@ from tests.helpers import tiny
 from turing_jax.config import load_config, override
 from turing_jax.data.augment import Augmentation
 from turing_jax.data.readers import Pictures
+from turing_jax.kinds import network_scorer
 from turing_jax.methods import METHODS
 from turing_jax.models.state import get_arrays, with_arrays
 from turing_jax.runtime.devices import make_mesh
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.encoder import FrozenBackbone
-from turing_jax.scoring.scorer import build_scorer
 from turing_jax.training.optimiser import make_optimiser
 from turing_jax.training.step import initial_state, make_step
 
@@ -49,7 +49,7 @@ def test_the_step_and_the_scorer(name, platform, monkeypatch):
     heads = [line for line in found if "dot_general" in line]
     assert heads and all("HIGHEST" in line and "bf16" not in line for line in heads)
 
-    scorer = build_scorer(description, method=method)
+    scorer = network_scorer(method, description)
     found = products(lowered(forward(scorer), platform, get_arrays(scorer), images[0]))
     assert found and all("HIGHEST" in line and "bf16" not in line for line in found)
 

@@ -129,7 +129,7 @@ def _writer(model: "Model", flags: argparse.Namespace) -> Iterator[Callable[[Col
     with contextlib.ExitStack() as stack:
         scratch = flags.output and stack.enter_context(replacing(flags.output))
         if flags.format == "parquet":
-            named = bool(model.scorer.head.words) or isinstance(model.class_names[0], str)
+            named = isinstance(model.answers[0], str)
             yield stack.enter_context(parquet_writer(scratch, named))
             return
         file = (

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from turing_jax.config import Config, needs_of
+from turing_jax.config import Config
 from turing_jax.data import identity
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.listing import Hints, Listing
@@ -14,12 +14,12 @@ from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.reviews import is_review_table
 from turing_jax.data.samples import Samples
 from turing_jax.data.sources import is_listed, open_listing
-from turing_jax.data.spellings import among, good_among
+from turing_jax.data.spellings import among, class_indices, spelt_any_way, spelt_exactly
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import local_path
 
-Parts = dict[str, Samples]
+Splits = dict[str, Samples]
 
 
 def _labelled_by_its_name(listing: Listing, classes: list[str]) -> Listing:
@@ -49,7 +49,7 @@ def _listing(name: str, classes: list[str], hints: Hints) -> Listing:
 
 def _spelt_as(samples: Samples, classes: list[str]) -> Samples:
     labels = samples.labels.tolist()
-    known = among(labels, classes) if classes[1:] else good_among(labels, classes[0])
+    known = spelt_any_way(labels, classes)
     return samples.but(labels=np.array([known.get(label, label) for label in labels], str))
 
 
@@ -62,10 +62,8 @@ def _grouping(first: Samples, config: Config) -> Callable[[Samples], Samples]:
     def indexed(samples: Samples) -> Samples:
         labels = [] if samples.labels is None else samples.labels.tolist()
         classes.extend(sorted(set(labels) - set(classes)))
-        places = {name: at for at, name in enumerate(classes)}
-        return samples.but(
-            labels=np.array([places[label] for label in labels] or [-1] * len(samples))
-        )
+        known = class_indices(labels, classes, spelt_exactly) if labels else None
+        return samples.but(labels=known).completed()
 
     grouper = identity.choose_grouper(indexed(first), classes)
 
@@ -83,7 +81,7 @@ def _relabelled(part: Samples, later: Samples) -> Samples:
     return part.but(labels=np.array(labels, str), vouched=vouched)
 
 
-def _joined(parts: Parts, later: Samples) -> Parts:
+def _joined(parts: Splits, later: Samples) -> Splits:
     """A picture that is there already takes the later label, and stays in its split."""
     labelled = {role: part for role, part in parts.items() if part.labels is not None}
     new = ~np.isin(later.hashes, np.concatenate([part.hashes for part in labelled.values()]))
@@ -95,13 +93,21 @@ def _joined(parts: Parts, later: Samples) -> Parts:
     return parts | {"train": parts["train"] + later.select(new)}
 
 
-def _without(parts: Parts, unwanted: Callable[..., np.ndarray], why: str, ledger: Ledger) -> Parts:
+def _without(
+    parts: Splits, unwanted: Callable[..., np.ndarray], why: str, ledger: Ledger
+) -> Splits:
     where = {"train": "training", "val": "validation", "test": "test"}
     return {r: ledger.without(p, unwanted(r, p), where[r], why) for r, p in parts.items()}
 
 
-def with_additions(parts: Parts, config: Config, reader: Preprocessing, ledger: Ledger) -> Parts:
-    """`parts` have their labels as names."""
+def with_additions(
+    parts: Splits,
+    config: Config,
+    reader: Preprocessing,
+    ledger: Ledger,
+    defects_among: Callable[[Samples, str], np.ndarray],
+) -> Splits:
+    """`parts` have their labels as names. `defects_among` marks what the model must not learn."""
     if (train := parts["train"]).root is None:
         raise TuringError("--add needs a first source that is a folder or a table")
     classes, hints = sorted(set(train.labels.tolist())), Hints.of(config)._replace(layout="auto")
@@ -121,12 +127,12 @@ def with_additions(parts: Parts, config: Config, reader: Preprocessing, ledger: 
             later = _spelt_as(_spelt_as(grouped(later), first), classes)
             later = later.but(vouched=np.full(len(later), is_review_table(local_path(name))))
             parts, classes = _joined(parts, later), sorted({*classes, *later.labels.tolist()})
-    if len(needs_of(config).classes) == 1:
-
-        def defective(role: str, part: Samples) -> np.ndarray:
-            return (part.vouched | part.picked) & (role != "test") & (part.labels != first[0])
-
-        parts = _without(parts, defective, "defective", ledger)
+    parts = _without(
+        parts,
+        lambda role, part: defects_among(part, first[0]) & (role != "test"),
+        "defective",
+        ledger,
+    )
     if not len(parts["train"]):
         raise TuringError("no training image is left once those that were reviewed are left out")
     for role, part in parts.items():  # a group of its own, so that none is guessed from these names

@@ -1,5 +1,6 @@
 """Finding samples that are the same but for saving, turning or noise."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -13,10 +14,11 @@ Points = Float[np.ndarray, "rows dims"]
 # pictures from a fixed camera are all close to each other.
 _GAP = 0.45
 _CHANCE_PAIRS = 0.02  # how many distinct pairs may pass for copies, on average
-_AT_ONCE = 256
+# A few copies may be half of their class, and many a fifth.
+_SMALL_CLUSTER, _PARTS_IF_SMALL, _PARTS_IF_LARGE = 8, 2, 5
+_AT_ONCE, _MOST_PROBED = 256, 200
 # Past this many rows, each is compared only with those that share a cell with it in some tree.
 _MOST_FOR_ALL_PAIRS, _TREES, _MOST_IN_A_CELL = 10_000, 6, 1024
-MOST_WITHOUT_CELLS = 100_000
 
 
 def _cells(x: Points) -> Iterator[np.ndarray]:
@@ -85,35 +87,41 @@ def _isolated(
 
 
 def _telling_gap(x: Points) -> float:
-    """Among points that vary in d ways, a share g^d is by chance g times nearer to one than to the
-    next. So few ways need a wider gap. d comes from the second and sixth neighbours' distances."""
+    """The ratio of distances below which a pair is seldom so close by chance.
+
+    Among points that vary in d dimensions, a share g^d has its nearest neighbour within g times the
+    distance to the next. So few dimensions need a wider gap.
+    """
     from scipy.spatial.distance import cdist
 
-    if len(x) < 8:
+    if len(x) < 8:  # too few to have a sixth neighbour, and a median of those
         return _GAP
-    distances = np.partition(cdist(x[:: -(-len(x) // 200)], x), (2, 6), axis=1) + 1e-12
-    per_way = np.median(np.log(distances[:, 6] / distances[:, 2])) / 1.2
-    return (_CHANCE_PAIRS / len(x)) ** per_way
+    probes = x[:: math.ceil(len(x) / _MOST_PROBED)]
+    distances = np.partition(cdist(probes, x), (2, 6), axis=1) + 1e-12
+    # The log ratio of the sixth and the second neighbour's distances is about 1.2 / d.
+    inverse_dimension = np.median(np.log(distances[:, 6] / distances[:, 2])) / 1.2
+    return (_CHANCE_PAIRS / len(x)) ** inverse_dimension
 
 
 def near_copies(
-    x: Points, labels: np.ndarray, farthest: float, start: int = 0, by_cells: bool = True
+    x: Points, labels: np.ndarray, farthest: float, start: int = 0, all_pairs: bool = False
 ) -> Grouping:
     """Group distinct rows that are far closer to each other than to any other.
 
     Only groups that hold a row from `start` on are looked for.
     """
-    if len(x) <= 2 or len(x) > MOST_WITHOUT_CELLS and not by_cells:
+    if len(x) <= 2:
         return np.arange(len(x))
     x = np.asarray(x - np.median(x, axis=0), np.float32)
     label, class_sizes = group_sizes(labels)
-    all_pairs = not by_cells or len(x) * (len(x) - start) <= _MOST_FOR_ALL_PAIRS**2
+    all_pairs |= len(x) * (len(x) - start) <= _MOST_FOR_ALL_PAIRS**2
     cells, found = [np.arange(len(x))] if all_pairs else list(_cells(x)), []
     for rows, ratio in _isolated(
         len(x), _links(x, np.arange(start, len(x)), farthest, cells), farthest
     ):
         # A cluster that is much of its class is one of that class's looks, and no set of copies.
-        if len(rows) <= class_sizes[label[min(rows)]] / (2 if len(rows) <= 8 else 5):
+        parts = _PARTS_IF_SMALL if len(rows) <= _SMALL_CLUSTER else _PARTS_IF_LARGE
+        if len(rows) <= class_sizes[label[min(rows)]] / parts:
             found.append((rows, ratio))
 
     def within(gap: float) -> Grouping:

@@ -1,85 +1,109 @@
-"""The in-distribution data of a run: classes, training images, hold-out and test set."""
+"""The data of a run: its source read and split, and its OOD sets."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
-from turing_jax.config import Config, needs_of
-from turing_jax.data import earlier, identity, splits
-from turing_jax.data.images import ClassName
+from turing_jax.config import Config, fixed_size, items, suggestion
+from turing_jax.data import identity, openood
+from turing_jax.data.additions import with_additions
+from turing_jax.data.images import ClassName, Images
 from turing_jax.data.ledger import Ledger
-from turing_jax.data.listing import Listing
-from turing_jax.data.opening import read_parts
-from turing_jax.data.readers import Reader
-from turing_jax.data.rules import LATEST, RULES, Rules
+from turing_jax.data.listing import Hints, Listing, Survey
+from turing_jax.data.ood import GENERATED, UNSEEN, OodPart, fresh_parts, open_parts, report_name
+from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.published import ORGAN_SETS
+from turing_jax.data.readers import Pictures
+from turing_jax.data.roles import SPLITS, role_of
+from turing_jax.data.rules import NEW_RULES, Rules
 from turing_jax.data.samples import Samples, Source
-from turing_jax.data.seen import Seen
-from turing_jax.data.sources import is_listed, is_published
+from turing_jax.data.shifts import SHIFTS, shifted
+from turing_jax.data.sources import is_listed, is_openood, is_published, open_listing, open_source
+from turing_jax.data.spellings import (
+    GOOD,
+    UNKNOWN,
+    class_indices,
+    composed,
+    natural_order,
+    spelt_any_way,
+    spelt_exactly,
+)
+from turing_jax.data.splits import limit
+from turing_jax.data.splitting import Dataset, Parts, Split, Splitter, divided
+from turing_jax.data.vectors import Vectors, holds_features
 from turing_jax.errors import TuringError
-from turing_jax.runtime.storage import digest
-
-_TEST_SHARE = 0.2
-
-
-@dataclass(frozen=True)
-class Dataset:
-    class_names: list[ClassName]
-    reader: Reader
-    train: Samples
-    holdout: Samples  # in random order. Solved exits need none, and train on these too
-    test: Samples  # empty if solved exits are to be judged on their left-out values
-    unseen: Samples  # the test images of the classes that are left out
-    ordinary: Samples  # a validation split without labels
-    contradicted: Samples  # each there under two labels, and so in no other part
-    seen: Seen  # all that fits or calibrates. The test images hold none of it
-    ledger: Ledger
-    source_digest: str = ""  # identifies the images whatever the seed
-    new_classes: tuple[int, ...] = ()  # those that only `data.add` has, and so no fair sample
-
-    @cached_property
-    def digest(self) -> str:
-        """Identifies all that is trained or fitted on."""
-        parts = [(p.images.digest(), p.labels.tolist()) for p in (self.train, self.holdout)]
-        ordinary = [self.ordinary.images.digest()] if self.ordinary else []
-        return digest((self.class_names, parts, *ordinary))
+from turing_jax.kinds import kind_of
+from turing_jax.runtime.process import note
 
 
-def _identify(
-    parts: dict[str, Samples], classes: list[str], reader: Reader, rules: Rules, ledger: Ledger
-) -> None:
-    """Find each part's copies and groups, in place. The test split has no say in the others'."""
-    train = parts["train"]
-    given = train + parts["val"] if "val" in parts else train
-    grouper = identity.choose_grouper(given, classes)
-    fitted, alike = identity.identified(given, reader, grouper)
-    identity.list_copies(fitted, ledger, "training")
-    twice = identity.contradicted(fitted, alike) & rules.apart
-    if not rules.apart:
-        fitted = earlier.regrouped(fitted, [p for r, p in parts.items() if r != "ordinary"], rules)
-    ledger.add(fitted.names[twice], "training", "two labels")
-    parts["contradicted"] = fitted.select(twice)
-    for role, rows in {"train": slice(len(train)), "val": slice(len(train), None)}.items():
-        if role in parts:
-            columns = {name: vars(fitted)[name][rows] for name in ("copies", "groups", "sketches")}
-            parts[role] = parts[role].but(**columns).select(~twice[rows])
-    if "test" in parts:
-        shared = identity.shares_a_group(parts["test"], given, grouper)
-        parts["test"] = ledger.without(parts["test"], shared, "test", "same group")
-    for role in parts.keys() & {"test", "ordinary"}:
-        own = identity.identified(parts[role], reader, grouper)[0]
-        parts[role] = own.but(copies=own.copies + len(given), groups=own.groups + len(given))
+def _open(
+    config: Config, source: Source | Listing | None, make_reader: Callable[..., Any], rules: Rules
+) -> Source:
+    """Whatever can be refused from a few pictures is, before the others are decoded."""
+    data = config.data
+    if source is None and is_listed(data.name):
+        source = open_listing(data.name, Hints.of(config), survey=True)
+        note(source.describe())
+    if source is None and holds_features(data.name):
+        return Vectors.source(data.name)
+    if not isinstance(source, Listing):
+        size = fixed_size(config) or (data.image_size,) * 2
+        resizing = Preprocessing((*size, 3), rules=rules, framing=data.framing) if size[0] else None
+        return source or open_source(data.name, resizing)
+    if is_published(data.name):  # No copies are sought, so what is past the limits is not decoded.
+        source = source.limited(data.train_limit, data.test_limit)
+    if not source.splits.get("train"):
+        raise TuringError(f"{data.name} has no training images, only a val or test split")
+    kind_of(config).check_labels(source, config)
+    source = source if source.survey else source.surveyed(rules)
+    reader = make_reader(source.survey, listed=True)
+    return Source(partial(source.read, rule=reader, cached=True), reader=reader)
 
 
-def _cut(
-    part: Samples, split: Callable[[np.ndarray], tuple[np.ndarray, ...]]
-) -> tuple[Samples, ...]:
-    """Apply a split of labels to whole groups. What is no fair sample stays on the first side."""
-    free = np.flatnonzero(~np.isin(part.groups, part.groups[part.picked]))
-    taken = free[splits.by_group(part.labels[free], part.groups[free], split)[1]]
-    return part.select(np.setdiff1d(np.arange(len(part)), taken)), part.select(taken)
+def _only_class(train: Samples) -> str:
+    """The name of the pictures' folder, unless that is a split's."""
+    name = train.root and composed((train.root / train.names[0]).parent.resolve().name)
+    return name if name and not role_of(name) else GOOD
+
+
+def _indexed(
+    splits: dict[str, Samples], names: list[ClassName] | None, config: Config
+) -> tuple[dict[str, Samples], list[ClassName]]:
+    """Turn labels into indices of the classes that `data.classes` keeps, and -1 for the others.
+
+    `names` are those of a source that labels by number.
+    """
+    known = sorted(np.unique(splits["train"].labels).tolist(), key=natural_order)
+    known, names = (list(range(len(names))), names) if names else (known, known)
+    wanted = set(map(composed, items(config.data.classes)))
+    if odd := wanted - {composed(str(name)) for name in names}:
+        raise TuringError(f"data.classes: {config.data.name} has no class {min(odd)!r}")
+    kept = [at for at, name in enumerate(names) if not wanted or composed(str(name)) in wanted]
+    kind_of(config).check_class_count(len(kept), config)
+    index, found = np.full(len(names), -1), {}
+    index[kept] = range(len(kept))
+    # Beside one class of good examples, any other label is a kind of defect.
+    match = spelt_exactly if len(known) > 1 else spelt_any_way
+    for role, part in splits.items():
+        places = class_indices(part.labels.tolist(), known, match)
+        if len(known) > 1 and (odd := set(part.labels[places == UNKNOWN].tolist())):
+            raise TuringError(f"the {role} images have a class {min(odd)!r} that training lacks")
+        labels = np.where(places == UNKNOWN, -1, index[places.clip(0)])
+        found[role] = part.but(labels=labels, kinds=part.labels)
+    return found, [names[at] for at in kept]
+
+
+def _with_named_groups(part: Samples, pattern: str) -> Samples:
+    if part.names is None:
+        raise TuringError("data.groups reads file names, and these images have none")
+    part = part.but(groups=identity.matched(part.names, pattern))
+    if len(odd := part.names[(part.groups == "") & ~part.completed().vouched]):
+        raise TuringError(f"data.groups does not match {odd[0]}")
+    return part
 
 
 def _new_classes(train: Samples) -> tuple[Samples, tuple[int, ...]]:
@@ -91,63 +115,102 @@ def _new_classes(train: Samples) -> tuple[Samples, tuple[int, ...]]:
     return train.but(picked=train.picked & ~np.isin(train.labels, new)), tuple(new.tolist())
 
 
-def load_dataset(
-    config: Config, source: Source | Listing | None = None, version: int = LATEST
-) -> Dataset:
-    """Read `data.name`, or `source` if given, and split it, by this version of the rules."""
-    data, holds_out, rules, ledger = config.data, needs_of(config).holdout, RULES[version], Ledger()
-    seed = data.split_seed if data.split_seed >= 0 else config.seed
-    stratified = source is not None or is_listed(data.name)
-    own_images = source is not None or not is_published(data.name)
-    parts, names, reader = read_parts(config, source, version, ledger)
-    parts["train"], new_classes = _new_classes(parts["train"])
-    labelled = [part for role, part in parts.items() if role != "ordinary" and own_images]
-    source_digest = digest([(part.images.digest(), part.labels.tolist()) for part in labelled])
-    if own_images:
-        _identify(parts, list(map(str, names)), reader, rules, ledger)
-    else:
-        for role, part in parts.items():
-            alone = np.arange(len(part)) + len(parts["train"]) * (role != "train")
-            parts[role] = part.but(copies=alone, groups=alone)
+def read_parts(
+    config: Config,
+    given: Source | Listing | None = None,
+    reader: Any = None,
+    rules: Rules = NEW_RULES,
+) -> Parts:
+    """Read `data.name`, or what is `given`. Without a `reader`, one is made with these `rules`."""
+    data, kind, ledger = config.data, kind_of(config), Ledger()
 
-    nothing = parts["train"].select(slice(0))
-    ordinary, contradicted = (parts.pop(role, nothing) for role in ("ordinary", "contradicted"))
-    if "test" not in parts and holds_out:
-        parts["train"], parts["test"] = _cut(
-            parts["train"], lambda labels: splits.stratified_split(labels, _TEST_SHARE, seed, 3)
-        )
-    tested = parts.get("test", parts["train"])
-    unseen = tested.select(tested.labels < 0)
-    shares = splits.imbalance_shares(len(names), data.imbalance)
-    for role, part in parts.items():
-        part = part.select(
-            splits.thin(part.labels, shares[role == "test"] * (1 - data.removal), seed)
-        )
-        most = data.test_limit if role == "test" else data.train_limit
-        # Every seed is tested on the same images.
-        subset = seed if rules.seeded_limit and role != "test" else 0
-        parts[role] = part.select(splits.limit(len(part), most, subset))
+    def make_reader(survey: Survey, listed: bool) -> Pictures:
+        return reader or kind.reader(config, survey, rules, listed)
 
-    train, holdout, test = parts["train"], parts.get("val", nothing), parts.get("test", nothing)
-    if holds_out and "val" not in parts:
-        by_class = partial(splits.stratified_split, fraction=data.holdout, seed=seed, stream=4)
-        blind = partial(splits.holdout_split, fraction=data.holdout, seed=seed)
-        train, holdout = _cut(train, by_class if stratified else lambda labels: blind(len(labels)))
-    if own_images and rules.copies or stratified or "val" in parts:
-        holdout = holdout.select(np.random.default_rng([seed, 6]).permutation(len(holdout)))
-    if len(train) < (1 if needs_of(config).patchwise else 2):
-        raise TuringError(f"{data.name} has too few distinct images to train on")
-    if own_images and holds_out and rules.apart:
-        held = np.isin(holdout.groups, train.groups)
-        holdout = ledger.without(holdout, held, "validation", "same group")
-    seen = Seen.of(train + holdout)
-    if rules.apart:
-        ordinary = ledger.without(ordinary, seen.holds(ordinary, reader), "validation", "seen")
-    seen = seen.joined(Seen.of(ordinary))
-    test = ledger.without(test, seen.holds(test, reader), "test", "seen")
-    if holds_out and not len(test):
-        raise TuringError(
-            f"{data.name} has too few distinct images or groups to train, calibrate and test on"
-        )
-    others = unseen, ordinary, contradicted, seen, ledger, source_digest, new_classes
-    return Dataset(names, reader, train, holdout, test, *others)
+    source = _open(config, given, make_reader, rules)
+    splits = {role: found for role in SPLITS if (found := source.read(role))}
+    if (train := splits.get("train")) and train.labels is None and 1 in kind.classes:
+        splits["train"] = train = train.but(labels=np.full(len(train), _only_class(train)))
+    if not train or train.labels is None:
+        raise TuringError(f"{data.name} has no training images with labels")
+    if data.add:
+        splits = with_additions(splits, config, source.reader, ledger, kind.defects_among)
+    if (own := source.reader) is None:  # arrays, which are resized as they are used
+        *size, channels = train.images.image_shape
+        own = make_reader(Survey(np.array([size]), channels), listed=False)
+        splits = {role: p.but(images=Images(p.images.pixels, own)) for role, p in splits.items()}
+    if data.groups:
+        splits = {role: _with_named_groups(part, data.groups) for role, part in splits.items()}
+    if "test" in splits and splits["test"].labels is None:
+        warnings.warn("the test split has no labels, and is not used", stacklevel=2)
+    labelled = {role: part for role, part in splits.items() if part.labels is not None}
+    labelled, names = _indexed(*kind.relabelled(labelled, source.class_names(), config), config)
+    splits = {
+        role: labelled.get(role, part).completed("" if role == "train" else f"{role} ")
+        for role, part in splits.items()
+    }
+    train, new_classes = _new_classes(splits["train"])
+    nothing = train.select(slice(0))
+    val = splits.get("val", nothing)
+    return Parts(
+        config,
+        names,
+        own,
+        train,
+        val=val if "val" in labelled else nothing,
+        test=splits["test"] if "test" in labelled else None,
+        ordinary=nothing if "val" in labelled else val,
+        new_classes=new_classes,
+        ledger=ledger,
+        published=given is None and is_published(data.name),
+        stratified=given is not None or is_listed(data.name),
+    )
+
+
+def dataset_of(parts: Parts, split: Split | None = None) -> Dataset:
+    """Without a `split`, the kind of model chooses one."""
+    kind = kind_of(parts.config)
+    dataset = divided(parts, split or kind.split(Splitter(parts)))
+    kind.check_sizes(dataset, parts.config)
+    return dataset
+
+
+def load_dataset(config: Config, source: Source | Listing | None = None) -> Dataset:
+    """Read `data.name`, or `source` if given, and split it."""
+    return dataset_of(read_parts(config, source))
+
+
+def _generated(config: Config, dataset: Dataset) -> Iterator[OodPart]:
+    if not len(dataset.test):
+        raise TuringError("data.shifts changes test images, and there is no test split")
+    test = dataset.test.select(limit(len(dataset.test), config.eval.shift_images))
+    for name in SHIFTS if config.data.shifts == "all" else items(config.data.shifts):
+        if name not in SHIFTS:
+            raise TuringError(f"data.shifts: no shift {name}{suggestion(name, [*SHIFTS, 'all'])}")
+        for severity in range(1, 6):
+            change = partial(shifted, name=name, severity=severity)
+            yield OodPart(f"{name}/{severity}", test, change)
+
+
+def load_ood(config: Config, dataset: Dataset) -> dict[str, list[OodPart]]:
+    """Open every OOD set, so that a missing one is found before training."""
+    data, kind, reader, ledger = config.data, kind_of(config), dataset.reader, dataset.ledger
+    sets = {GENERATED: list(_generated(config, dataset))} if data.shifts else {}
+    lists = openood.ood_lists(Path(data.name).expanduser()) if is_openood(data.name) else {}
+    for name, path in lists.items():
+        listing = openood.read_ood_list(path).limited(0, data.test_limit)
+        parts = [OodPart("", cast(Samples, listing.read("test", cast(Pictures, reader))))]
+        sets[name] = fresh_parts(parts, name, dataset.seen.exact_only(), reader, ledger)
+    names = [name for name in items(data.ood) if name not in lists]
+    if len(dataset.class_names) == 1 and len(dataset.unseen) and UNSEEN not in names:
+        names.append(UNSEEN)
+    for name in names:
+        key, parts = report_name(name, sets), []
+        for part in [OodPart("", dataset.unseen)] if name == UNSEEN else open_parts(name, reader):
+            if not len(part.samples):
+                raise TuringError(f"data.ood: {name} holds no images")
+            same_task = {data.name, name} <= ORGAN_SETS and not data.classes
+            samples = part.samples.select(limit(len(part.samples), data.test_limit))
+            parts.append(OodPart(part.name, samples if same_task else samples.but(labels=None)))
+        sets[key] = fresh_parts(parts, key, kind.among_strays(dataset.seen), reader, ledger)
+    return {name: list(map(kind.with_truth, parts)) for name, parts in sets.items()}

@@ -6,8 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from turing_jax.data.depth import stretched
-from turing_jax.data.limits import check_size
-from turing_jax.data.rules import Rules
+from turing_jax.data.rules import Rules, check_size
 from turing_jax.errors import missing_extra
 
 ENDINGS = (".dcm", ".dicom")
@@ -70,7 +69,7 @@ def _stored_range(header: Any) -> np.ndarray:
 
 
 def _linearly_windowed(values: np.ndarray, header: Any) -> tuple[np.ndarray, np.ndarray]:
-    """`_shown`, by the rules before version 4."""
+    """`_shown`, without the rule `as_shown`."""
     from pydicom import pixels
 
     if not header.get("WindowWidth"):

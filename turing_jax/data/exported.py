@@ -15,7 +15,6 @@ from turing_jax.data.images import ClassName
 from turing_jax.data.label_tables import read_table
 from turing_jax.data.listing import Entry, Hints, Listing
 from turing_jax.data.roles import SPLITS, role_of
-from turing_jax.data.rules import RULES
 from turing_jax.data.spellings import folded, one_spelling
 from turing_jax.data.table_columns import NoLabelTable, NoSuchColumn
 from turing_jax.data.table_rows import first_rows
@@ -73,7 +72,7 @@ def _rows_by_file(tables: dict[Path, Listing]) -> dict[str, _Row]:
     """Of several tables, one that is called test.csv says what its pictures are for."""
     rows: dict[str, _Row] = {}
     for path, table in tables.items():
-        named = role_of(path.stem, loosely=True)[0] if len(tables) > 1 else ""
+        named = role_of(path.stem, loosely=True) if len(tables) > 1 else ""
         for role, entry in _with_roles(table):
             row = _Row(path, role or (named if named in SPLITS else ""), entry.label, entry.group)
             other = rows.setdefault(str(entry.item), row)
@@ -113,10 +112,10 @@ def _labelled_by_tables(folder: Listing, hints: Hints) -> Listing:
     remarks = [*folder.remarks, f"the labels are in {some(list(tables))}"]
     remarks += dict.fromkeys(remark for table in tables.values() for remark in table.remarks)
     passed = [path for path in folder.passed_over if path not in tables]
-    return _without_blanks(replace(folder, splits=splits, remarks=remarks, passed_over=passed))
+    return without_blanks(replace(folder, splits=splits, remarks=remarks, passed_over=passed))
 
 
-def _without_blanks(listing: Listing) -> Listing:
+def without_blanks(listing: Listing) -> Listing:
     """A validation or test split that has no label at all stays, as unlabelled pictures."""
     splits = {}
     for role in SPLITS:
@@ -151,13 +150,10 @@ def _spelt_alike(listing: Listing, hints: Hints) -> Listing:
 def read_listing(path: Path, hints: Hints, survey: bool = False) -> Listing:
     if path.is_dir():
         listing = read_folder(path, hints)
+        listing = listing if hints.layout == "classes" else _labelled_by_tables(listing, hints)
     elif reviews.is_review_table(path):
         listing = reviews.read_reviews(path)
     else:
-        listing = _without_blanks(read_table(path, hints))
-    if not RULES[hints.version].exported_sets:
-        return listing
-    if path.is_dir() and hints.layout != "classes":
-        listing = _labelled_by_tables(listing, hints)
+        listing = without_blanks(read_table(path, hints))
     listing = _spelt_alike(listing, hints) if hints.layout == "auto" else listing
     return (listing.surveyed() if survey else listing).frame_by_frame()

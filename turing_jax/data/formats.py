@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from PIL import Image, PngImagePlugin
 
 from turing_jax.data import dicom, tiffs
-from turing_jax.data.limits import MOST_ANIMATION_FRAMES, MOST_PAGES, PastLimit, check_size
+from turing_jax.data.rules import MOST_ANIMATION_FRAMES, MOST_PAGES, PastLimit, check_size
 from turing_jax.errors import missing_extra
 
 PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")

@@ -33,7 +33,7 @@ def matched(names: np.ndarray, pattern: str) -> np.ndarray:
 def _subfolders(samples: Samples, classes: list[str]) -> list[str]:
     """The first folder below each file's class; without one, below what all the files share."""
     folders = (PurePath(composed(name)).parts[:-1] for name in samples.names.tolist())
-    paths = [[part for part in parts if not role_of(part)[0]] for parts in folders]
+    paths = [[part for part in parts if not role_of(part)] for parts in folders]
     shared, found = set(paths[0]).intersection(*paths), []
     for parts, label in zip(paths, samples.labels, strict=True):
         name = classes[label] if label >= 0 else None
@@ -79,15 +79,16 @@ def shares_a_group(samples: Samples, others: Samples, grouper: Grouper) -> np.nd
     return shared
 
 
-def identified(samples: Samples, reader: Reader, grouper: Grouper) -> tuple[Samples, Grouping]:
+def identified(
+    samples: Samples, reader: Reader, grouper: Grouper, search: Callable[..., Any] = near_copies
+) -> tuple[Samples, Grouping]:
     """Fill in `copies` and `groups`. Also return which are alike, whatever their labels."""
     groups = merged(*map(grouped_by, _group_keys(samples, grouper)))
-    exact = grouped_by(samples.hashes.tolist())
-    rows, sketches, alike = firsts(exact), reader.sketches(samples), exact
+    alike = exact = grouped_by(samples.hashes.tolist())
+    rows, sketches = firsts(exact), reader.sketches_of(samples)
     for view in sketches[rows].swapaxes(0, 1):
         near, labels = np.arange(len(samples)), samples.labels[rows]
-        farthest = reader.farthest(view, labels)
-        near[rows] = rows[near_copies(view, labels, farthest, by_cells=reader.by_cells)]
+        near[rows] = rows[search(view, labels, reader.farthest(view, labels))]
         alike = merged(alike, near)
     copies = grouped_by(zip(alike.tolist(), samples.labels.tolist(), strict=True))
     return samples.but(sketches=sketches, copies=copies, groups=merged(copies, groups)), alike

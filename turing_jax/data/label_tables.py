@@ -54,7 +54,7 @@ def _entry(cells: list[str], columns: Columns, locator: Locator, hint: str) -> t
     """Return the row's split, or "" if the table has none, and its picture."""
     cells = _padded(cells, columns)
     row, label = {role: cells[at] for role, at in columns.places.items()}, _label(cells, columns)
-    role = role_of(row["split"])[0] if "split" in row else ""
+    role = role_of(row["split"]) if "split" in row else ""
     if "split" in row and role not in SPLITS:
         raise _Fault(
             f"the split {row['split']!r} is not train, val or test; data.split_column chooses "
@@ -74,7 +74,7 @@ def read_table(table: Path, hints: Hints) -> Listing:
     Without a column of splits, all is under "". A row without a label has None.
     """
     check_length(table)
-    locator, hint = Locator(table.parent), role_of(table.stem, loosely=True)[0]
+    locator, hint = Locator(table.parent), role_of(table.stem, loosely=True)
     columns = columns_of(table, locator, hints)
     (start, header), splits, faults = columns.header, defaultdict(list), []
     first_row: dict[str, int] = {}

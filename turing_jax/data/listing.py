@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from turing_jax.config import Config, fixed_size, needs_of
+from turing_jax.config import Config, fixed_size
 from turing_jax.data import cache, table_rows
 from turing_jax.data.decoding import decoded
 from turing_jax.data.depth import Levels, to_eight_bits, used_levels
@@ -27,7 +27,7 @@ from turing_jax.data.pictures import (
     own_size,
     read_picture,
 )
-from turing_jax.data.rules import LATEST, RULES, Rules
+from turing_jax.data.rules import NEW_RULES, Rules
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import limit
 from turing_jax.errors import TuringError
@@ -35,7 +35,6 @@ from turing_jax.errors import TuringError
 _SAMPLED = 200
 _LARGEST_AUTOMATIC_SIDE = {"small": 64, "imagenet": 224}
 _SMALLEST_SIDE = 8
-_MOST_SHRINKING = 3  # for inspection; a larger picture goes into tiles
 
 
 class Entry(NamedTuple):
@@ -80,13 +79,12 @@ class Hints(NamedTuple):
     layout: str = "auto"
     columns: dict[str, str] = {}  # the headings of path, label, split and group
     classes: Collection[str] = frozenset()  # a saved model's, which are never taken for splits
-    version: int = LATEST
 
     @classmethod
-    def of(cls, config: Config, version: int = LATEST) -> "Hints":
+    def of(cls, config: Config) -> "Hints":
         roles = ("path", "label", "split", "group")
         columns = {role: config.data[f"{role}_column"] for role in roles}
-        return cls(config.data.layout, columns, version=version)
+        return cls(config.data.layout, columns)
 
 
 @dataclass(frozen=True)
@@ -127,7 +125,7 @@ class Listing:
             self, splits={role: some_of(role, each) for role, each in self.splits.items()}
         )
 
-    def surveyed(self, rules: Rules = RULES[LATEST], most: int = _SAMPLED) -> "Listing":
+    def surveyed(self, rules: Rules = NEW_RULES, most: int = _SAMPLED) -> "Listing":
         """Look at some training pictures, and keep their headers while their files are open."""
         if not (train := list(self.splits.get("train", ()))):
             return self
@@ -188,15 +186,17 @@ class Survey(NamedTuple):
     channels: int
     levels: Levels | None = None
 
-    def model_shape(self, config: Config, rules: Rules, patch: int, listed: bool) -> Shape:
-        """Files keep a size that they share only if it is small. Arrays keep any."""
+    def model_shape(
+        self, config: Config, side: int, rules: Rules, patch: int, listed: bool
+    ) -> Shape:
+        """Files keep a size that they share only if it is small. Arrays keep any.
+
+        `side` is that of a square with the wanted area, or 0 to go by the pictures.
+        """
         channels = 3 if config.model.pretrained else min(3, self.channels)
         if fixed := fixed_size(config):
             return (*fixed, channels)
-        side, most = config.data.image_size, _LARGEST_AUTOMATIC_SIDE[config.model.stem]
-        if not side and (needs := needs_of(config)).patchwise:
-            shrunk = np.median(self.sizes.prod(1)) ** 0.5 / _MOST_SHRINKING
-            side = patch * int(np.clip(shrunk, config.inspect.tile, needs.largest_side) // patch)
+        most = _LARGEST_AUTOMATIC_SIDE[config.model.stem]
         shared = (self.sizes == self.sizes[0]).all()
         if not side and shared and (self.sizes.max() <= most or not listed):
             return (*self.sizes[0].tolist(), channels)

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from turing_jax.data.files import ENDINGS, find_pictures
 from turing_jax.data.formats import file_of
-from turing_jax.data.masks import Parts, masks_among
+from turing_jax.data.masks import PathParts, masks_among
 from turing_jax.data.roles import role_of
 from turing_jax.data.spellings import composed, folded
 
@@ -34,7 +34,7 @@ class Locator:
         self.root = root
 
     @cached_property
-    def _pictures(self) -> list[Parts]:
+    def _pictures(self) -> list[PathParts]:
         paths = find_pictures(self.root, faults={})
         pictures = [Path(path).relative_to(self.root).parts for path in paths]
         masks = masks_among(self.root, pictures)
@@ -45,7 +45,7 @@ class Locator:
         return {folded(name) for parts in self._pictures for name in parts[:-1]}
 
     @cached_property
-    def _index(self) -> dict[Parts, list[Parts]]:
+    def _index(self) -> dict[PathParts, list[PathParts]]:
         index = defaultdict(list)
         for parts in self._pictures:
             above = tuple(map(folded, parts[:-1]))
@@ -54,7 +54,7 @@ class Locator:
                     index[(*above[start:], name)].append(parts)
         return dict(index)
 
-    def _by_ending(self, value: str) -> list[Parts]:
+    def _by_ending(self, value: str) -> list[PathParts]:
         names = [name for name in value.split("/") if name not in ("", ".", "..")]
         wanted = tuple(map(folded, names))
         start = next((at for at in range(len(wanted)) if wanted[at:] in self._index), None)
@@ -63,7 +63,7 @@ class Locator:
         found, ending = self._index[wanted[start:]], composed("/".join(names[start:]))
         whole = [parts for parts in found if len(parts) == len(wanted) - start]
         above = wanted[start - 1] if start else ""
-        elsewhere = above in self._folders or not whole and role_of(above)[0]
+        elsewhere = above in self._folders or not whole and role_of(above)
         if elsewhere and not (whole and above == folded(self.root.absolute().name)):
             return []  # cat/1.png is missing, and must not be taken for dog/1.png
         found = whole or found
@@ -76,5 +76,5 @@ class Locator:
             return [path]
         found = next(filter(None, map(self._by_ending, _readings(value))), [])
         if len(found) > 1 and role:
-            found = [p for p in found if any(role_of(n)[0] == role for n in p[:-1])] or found
+            found = [p for p in found if any(role_of(n) == role for n in p[:-1])] or found
         return [os.path.join(self.root, *parts) for parts in found]

@@ -9,7 +9,7 @@ import numpy as np
 from turing_jax.data.pictures import read_picture
 from turing_jax.errors import TuringError
 
-Parts = tuple[str, ...]  # a picture's path below some folder
+PathParts = tuple[str, ...]  # a picture's path below some folder
 
 _ENDING = re.compile(r"(?i)[_.-](masks?|gt|labels?|seg|segmentation)(_?[0-9]+)?$")
 _FOLDER = re.compile(r"(?i)(.*[_ -])?(masks?|gt|labels?|annotations?|segmentations?)")
@@ -35,11 +35,11 @@ def is_ground_truth(folder: str) -> bool:
     return bool(_TRUTH.fullmatch(folder))
 
 
-def _stem(parts: Parts) -> str:
+def _stem(parts: PathParts) -> str:
     return PurePath(parts[-1]).stem
 
 
-def masks_among(root: Path, pictures: list[Parts]) -> set[Parts]:
+def masks_among(root: Path, pictures: list[PathParts]) -> set[PathParts]:
     below, stems = defaultdict(list), defaultdict(set)
     for parts in pictures:
         stems[_stem(parts)].add(parts[:-1])
@@ -52,7 +52,7 @@ def masks_among(root: Path, pictures: list[Parts]) -> set[Parts]:
     }
     with_images = {folder[:-1] for folder in below if _IMAGES.fullmatch(folder[-1])}
 
-    def mirrors_others(folder: Parts, inside: list[Parts]) -> bool:
+    def mirrors_others(folder: PathParts, inside: list[PathParts]) -> bool:
         """A class may be called masks too, so both its names and its looks must say otherwise."""
         homes = (stems[unmasked_stem(_stem(parts))] for parts in inside)
         paired = [any(home[: len(folder)] != folder for home in each) for each in homes]

@@ -11,8 +11,7 @@ from PIL import Image, UnidentifiedImageError
 
 from turing_jax.data import colours, formats, stored
 from turing_jax.data.depth import Levels, check_full_range, to_eight_bits
-from turing_jax.data.limits import TOO_MANY_PIXELS
-from turing_jax.data.rules import LATEST, RULES, Rules
+from turing_jax.data.rules import NEW_RULES, TOO_MANY_PIXELS, Rules
 from turing_jax.errors import TuringError
 
 # Proportions this near the model's are stretched to them, which spares a thin border.
@@ -45,16 +44,12 @@ class Preprocessing:
     shape: Shape
     resize: str = "bilinear"
     levels: Levels | None = None  # None where training saw no deep pictures
-    version: int = LATEST
+    rules: Rules = NEW_RULES
     mirror: bool = False  # the margin, since to a model of patches a grey one would be a defect
     # "pad", "stretch", or as timm's classifiers: "crop" once the shorter side is `short_side`.
     framing: str = "pad"
     short_side: int = 0
     in_full: bool = False  # whether large JPEGs are decoded whole, as a published classifier's were
-
-    @property
-    def rules(self) -> Rules:
-        return RULES[self.version]
 
     @property
     def pads(self) -> bool:
@@ -150,7 +145,7 @@ def _stored(
     return _stored(formats.FileBytes(content), least_side, rules)
 
 
-def picture_of(pixels: np.ndarray, rules: Rules = RULES[LATEST]) -> Image.Image:
+def picture_of(pixels: np.ndarray, rules: Rules = NEW_RULES) -> Image.Image:
     """Return uint8 (H, W, C) pixels as an opaque picture."""
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     return colours.opaque(picture, rules)
@@ -179,7 +174,7 @@ def _shown(found: stored.Stored, rules: Rules, narrowed: Narrowing | None) -> Im
 def read_picture(
     item: Item,
     least_side: int = 0,
-    rules: Rules = RULES[LATEST],
+    rules: Rules = NEW_RULES,
     narrowed: Narrowing | None = None,
     on_open: OnOpen | None = None,
 ) -> Image.Image:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -27,7 +27,6 @@ class Reader:
     shape: tuple[int, ...]  # of one sample, as the model takes it
     input_name: str
     dtype: type
-    by_cells = True  # how its near-copies are sought
 
     def stream(self, given: Any, size: int) -> Iterator[Samples]:
         """Yield `size` at a time, and at least once. What cannot be read has an error."""
@@ -61,6 +60,9 @@ class Reader:
         """(samples, views, dims): near-copies are near in at least one view."""
         raise NotImplementedError
 
+    def sketches_of(self, samples: Samples) -> np.ndarray:
+        return self.sketches(samples) if samples.sketches is None else samples.sketches
+
     def farthest(self, view: np.ndarray, labels: np.ndarray) -> float:
         """How far apart, in one view, near-copies can be."""
         raise NotImplementedError
@@ -81,17 +83,10 @@ class Reader:
         """What a program that feeds the exported model must know."""
         return {}
 
-    def record(self) -> dict[str, Any]:
-        return {"kind": self.input_name, **asdict(self)}  # type: ignore[call-overload]
-
 
 @dataclass(frozen=True)
 class Pictures(Preprocessing, Reader):
     input_name, dtype = "pixels", np.uint8
-
-    @property
-    def by_cells(self) -> bool:  # type: ignore[override]
-        return self.rules.cells
 
     def inputs(self, given: Any) -> Iterator[Entry]:
         return as_inputs(given, self.shape, deep=self.levels is not None)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from typing import NamedTuple
 
 SPLITS = ("train", "val", "test")
 # Where several folders could play a role, the earlier word wins.
@@ -14,17 +15,30 @@ _WORDS = {
 _FILLER = "(?:set|split|data|dataset|images?|imgs?|seg)*"
 
 
-@functools.lru_cache(2**16)
-def role_of(name: str, loosely: bool = False) -> tuple[str, int]:
-    """Return the role that a name suggests, or "", and a rank among such names.
+EXACT, WITH_FILLER, LOOSE = range(3)  # as `train` is; `Train Set` and `seg_train`; `cats_train`
 
-    `Train Set` and `seg_train` always suggest one; `cats_train` and `test_tube` only `loosely`.
-    """
+
+class Suggestion(NamedTuple):
+    """The better one sorts first."""
+
+    match: int
+    rank: int  # of its word
+    role: str
+
+
+@functools.lru_cache(2**16)
+def suggested_by(name: str, loosely: bool = False) -> Suggestion | None:
     words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
     for role, stems in _WORDS.items():
         for rank, stem in enumerate(stems):
             if re.fullmatch(_FILLER + stem + _FILLER, re.sub(r"[\W\d_]", "", name.lower())):
-                return role, rank + 10 * (name.lower() != stem)
+                return Suggestion(EXACT if name.lower() == stem else WITH_FILLER, rank, role)
             if loosely and stem in words:
-                return role, 20
-    return "", 0
+                return Suggestion(LOOSE, 0, role)
+    return None
+
+
+def role_of(name: str, loosely: bool = False) -> str:
+    """The role that a name suggests, or "". `test_tube` suggests one only `loosely`."""
+    suggestion = suggested_by(name, loosely)
+    return suggestion.role if suggestion else ""

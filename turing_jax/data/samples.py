@@ -93,7 +93,10 @@ class Samples:
     def picture(self, row: int | np.integer) -> np.ndarray | None:
         """Pixels to show; embeddings have none."""
         stored = self.images.pixels[self.images.rows[row]]
-        return stored if stored.ndim == 3 else None
+        if stored.ndim != 3:
+            return None
+        resizing, transparent = self.images.resizing, stored.shape[-1] == 4
+        return np.asarray(resizing.whole(stored)) if resizing and transparent else stored
 
 
 @dataclass(frozen=True)

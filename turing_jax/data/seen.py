@@ -23,6 +23,10 @@ class Seen(NamedTuple):
             return cls(samples.hashes[rows])
         return cls(samples.hashes[rows], samples.sketches[rows], samples.labels[rows])
 
+    def exact_only(self) -> "Seen":
+        """Without the sketches, so that no near-copy is recognised."""
+        return Seen(self.hashes)
+
     def joined(self, other: "Seen") -> "Seen":
         hashes = np.union1d(self.hashes, other.hashes)
         if not (sketched := [each for each in (self, other) if each.sketches.size]):
@@ -36,11 +40,10 @@ class Seen(NamedTuple):
         if not self.sketches.size or found.all():
             return found
         rest, places = samples.select(~found), np.flatnonzero(~found)
-        sketches = reader.sketches(rest) if rest.sketches is None else rest.sketches
         labels = np.r_[self.labels, rest.labels]
-        for view in np.concatenate([self.sketches, sketches]).swapaxes(0, 1):
+        for view in np.concatenate([self.sketches, reader.sketches_of(rest)]).swapaxes(0, 1):
             farthest = reader.farthest(view[:stored], self.labels)
-            grouping = near_copies(view, labels, farthest, stored, reader.by_cells)
+            grouping = near_copies(view, labels, farthest, stored)
             old, new = np.split(grouping, [stored])
             for row in np.flatnonzero(new < stored):
                 theirs, own = self.labels[old == new[row]], rest.labels[row]

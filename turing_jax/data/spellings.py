@@ -1,11 +1,17 @@
-"""One class under several spellings: Cat and cat, a trailing space, 1 and 1.0."""
+"""From labels to classes. A class may be spelt in several ways: Cat and cat, or 1 and 1.0."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
+import numpy as np
+
+from turing_jax.data.images import ClassName
 from turing_jax.errors import TuringError
+
+UNLABELLED, UNKNOWN = -1, -2  # in place of a class's index
+Matcher = Callable[[set[str], list[str]], dict[str, str]]  # gives the labels' classes, where known
 
 GOOD = "good"  # the one class of pictures that have no other name
 AS_THEY_ARE = "data.layout=classes takes names as they are"
@@ -27,7 +33,7 @@ def folded(name: str) -> str:
 
 def among(labels: Iterable[str], classes: Collection[str]) -> dict[str, str]:
     """For each label that spells just one of the classes, that class."""
-    counts = Counter(map(folded, classes))
+    classes, counts = set(classes), Counter(map(folded, classes))
     by_fold = {folded(name): name for name in classes if counts[folded(name)] == 1}
     found = {label: label if label in classes else by_fold.get(folded(label)) for label in labels}
     return {label: name for label, name in found.items() if name is not None}
@@ -46,7 +52,7 @@ def of_a_classifier(labels: Iterable[str], classes: Sequence[str]) -> dict[str, 
     known |= {word: name for word, name in synonyms if times[word] == 1}
     words = {label: folded(label.replace("_", " ")) for label in labels}
     found = {label: known[word] for label, word in words.items() if word in known}
-    found |= among(labels, set(classes))
+    found |= among(labels, classes)
     ids, nameless = all(re.fullmatch(r"n\d{8}", each) for each in labels), classes[0] == "0"
     if not found and len(labels) == len(classes) and (ids or nameless):
         return dict(zip(labels, classes, strict=True))
@@ -58,6 +64,24 @@ def good_among(labels: Iterable[str], only_class: str) -> dict[str, str]:
     labels = set(labels)
     words = {label: only_class for label in labels if folded(label) in _WORDS_FOR_GOOD}
     return among(labels, [only_class]) or words
+
+
+def spelt_any_way(labels: Iterable[str], classes: list[str]) -> dict[str, str]:
+    return among(labels, classes) if len(classes) > 1 else good_among(labels, classes[0])
+
+
+def spelt_exactly(labels: Iterable[str], classes: list[str]) -> dict[str, str]:
+    return {label: label for label in set(labels).intersection(classes)}
+
+
+def class_indices(
+    labels: Iterable[object], classes: Iterable[object], match: Matcher
+) -> np.ndarray:
+    """The place of each label's class among `classes`, or UNKNOWN."""
+    given, names = list(map(str, labels)), list(map(str, classes))
+    places = {name: at for at, name in enumerate(names)}
+    index = {label: places[name] for label, name in match(set(given), names).items()}
+    return np.array([index.get(label, UNKNOWN) for label in given], np.int64)
 
 
 def one_spelling(splits: Iterable[Iterable[str]], classes: Collection[str]) -> dict[str, str]:
@@ -87,3 +111,8 @@ def holds_several(label: str, labels: Collection[str]) -> bool:
         return False
     parts = re.split("[;,]" if re.search("[;,]", label) else " ", label)
     return len(parts) > 1 and all(folded(part) in labels for part in parts)
+
+
+def natural_order(name: ClassName) -> list[ClassName]:
+    pieces = re.split("([0-9]+)", name) if isinstance(name, str) else [name]
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]

@@ -9,8 +9,7 @@ from PIL import Image
 
 from turing_jax.data import depth, dicom, tiffs
 from turing_jax.data.formats import container_of, open_heif, open_with_pillow
-from turing_jax.data.limits import check_size
-from turing_jax.data.rules import Rules
+from turing_jax.data.rules import Rules, check_size
 
 _LARGE = 1_000_000
 # Pillow passes over the two codes by which these may name their colours.

@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 
 from turing_jax.data.depth import stretched
-from turing_jax.data.limits import MOST_PAGES, check_size
+from turing_jax.data.rules import MOST_PAGES, check_size
 from turing_jax.errors import missing_extra
 
 ORIENTATION = 274

@@ -8,10 +8,11 @@ import numpy as np
 
 from turing_jax.data.inputs import is_path
 from turing_jax.data.ledger import Ledger
-from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name, with_masks
+from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name
 from turing_jax.data.samples import Samples
+from turing_jax.data.spellings import UNKNOWN, UNLABELLED
 from turing_jax.deploy import intake
-from turing_jax.deploy.intake import UNKNOWN, UNLABELLED, warn_of_unknown
+from turing_jax.deploy.intake import warn_of_unknown
 from turing_jax.deploy.outputs import check_results, results_in
 from turing_jax.deploy.rivalry import Rival, check_comparable, compared
 from turing_jax.deploy.saved_model import Contents
@@ -40,7 +41,7 @@ def _strays(model: Contents, ood: Any, ledger: Ledger) -> dict[str, list[OodPart
     for name, images in named:
         parts = [OodPart(p.name, p.samples.but(labels=None)) for p in open_parts(images, reader)]
         name = report_name(str(name), sets)
-        sets[name] = fresh_parts(parts, name, model.seen, reader, ledger, model.description.config)
+        sets[name] = fresh_parts(parts, name, model.kind.among_strays(model.seen), reader, ledger)
     return sets
 
 
@@ -104,19 +105,15 @@ def evaluate(
             f"no new image is of the model's classes; it has none of these classes: "
             f"{', '.join(unknown)}"
         )
-    if not model.scorer.head.words:  # to a model that inspects, they are the kinds of defect
+    if model.task != "inspection":  # to a model that inspects, they are the kinds of defect
         warn_of_unknown(unknown, f"are counted as {UNSEEN}")
     sets = _strays(model, ood, ledger)
     if others := samples.select(samples.labels == UNKNOWN):
         sets[report_name(UNSEEN, sets)] = [OodPart("", others.but(labels=None))]
-    sets = with_masks(sets, description.config)
+    sets = {name: list(map(model.kind.with_truth, parts)) for name, parts in sets.items()}
     size = description.config.eval.batch_size
-    judge = evaluation.Judge(
-        model.scorer, model.scorer.encoder.for_samples(size), size, local_mesh()
-    )
-    figures, scores = evaluation.evaluate(
-        judge, judge(test, "test"), test, description.class_names, sets
-    )
+    judge = evaluation.Judge(model, model.scorer.encoder.for_samples(size), size, local_mesh())
+    figures, scores = evaluation.evaluate(judge, test, sets)
     figures |= {"model": model.id, "set_aside": ledger.counts(), "unseen": unknown}
     figures |= {"evaluated": str(images) if is_path(images) else "arrays"}
     changed: list[changes.Change] = []
@@ -124,7 +121,9 @@ def evaluate(
         figures["against"], changed = compared(model, samples, scores, rival)
     if output:
         with results_in(output) as scratch:
-            page = render_page(description.config, figures, scores, test, sets, changed=changed)
+            page = render_page(
+                model.provenance, description.reader, figures, scores, test, sets, changed=changed
+            )
             write_text(scratch / _REPORT, page)
             if rival:
                 write_text(scratch / _CHANGED, as_csv(changes.table(changed)))

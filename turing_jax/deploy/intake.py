@@ -5,37 +5,32 @@ from collections import Counter
 
 import numpy as np
 
-from turing_jax.config import needs_of
 from turing_jax.data import identity
 from turing_jax.data.files import some
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.listing import Hints
 from turing_jax.data.samples import Samples
-from turing_jax.data.spellings import among, composed, good_among, of_a_classifier
+from turing_jax.data.spellings import (
+    UNKNOWN,
+    among,
+    class_indices,
+    composed,
+)
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.posthoc.neighbours import unit
-from turing_jax.runtime.devices import local_mesh
-from turing_jax.scoring.inference import Batch, Pass
-
-UNLABELLED, UNKNOWN = -1, -2
-
-
-def outputs_of(model: Contents, names: tuple[str, ...], samples: Samples, label: str = "") -> Batch:
-    size = model.scorer.encoder.batch_size(model.description.config.eval.batch_size)
-    return Pass(model.scorer, names, size, local_mesh())(samples.images, label)
 
 
 def _in_bank(model: Contents, samples: Samples) -> np.ndarray:
-    """A model from before fingerprints still knows the features that `knn` keeps."""
+    """A model without fingerprints still knows the features that `knn` keeps."""
     warnings.warn(
-        "this model is older than format 4, and recognises only the training images that its "
+        "this model stores no fingerprints, and recognises only the training images that its "
         "detector knn keeps; run its training command again",
         stacklevel=5,
     )
     if not model.scorer.detectors.remembers:
         return np.zeros(len(samples), bool)
-    found = outputs_of(model, ("features", "nearest"), samples)
+    found = model.outputs_of(("features", "nearest"), samples)
     closest = model.scorer.detectors.knn["bank"][found["nearest"][:, 0]]  # type: ignore[attr-defined]
     return np.linalg.norm(unit(found["features"]) - closest, axis=1) < 1e-4
 
@@ -54,17 +49,9 @@ def identified(model: Contents, samples: Samples, role: str) -> Samples:
     classes = _classes(model)
     if samples.labels is not None:
         names = [composed(str(n)) for n in samples.labels.tolist()]
-        places = {name: at for at, name in enumerate(classes)}
-        if role == "test" and not classes[1:]:
-            matched = good_among(names, classes[0])
-        elif needs_of(model.description.config).published:
-            matched = of_a_classifier(names, classes)
-        else:
-            matched = among(set(names), set(classes))
-        index = {name: places[known] for name, known in matched.items()}
-        samples = samples.but(
-            labels=np.array([index.get(name, UNKNOWN) for name in names]), kinds=np.array(names)
-        )
+        # In calibration, a folder of another name is not taken for a model's only class.
+        match = among if role == "val" and len(classes) == 1 else model.kind.match_labels
+        samples = samples.but(labels=class_indices(names, classes, match), kinds=np.array(names))
     elif not classes[1:]:
         samples = samples.but(labels=np.zeros(len(samples), int))
     samples = samples.completed()

@@ -51,6 +51,11 @@ class Model(Contents):
         return self.description.class_names
 
     @property
+    def answers(self) -> list[ClassName]:
+        """What a `prediction` can be: the classes, or for inspection `ok` and `defective`."""
+        return self.kind.answers(self.class_names)
+
+    @property
     def false_alarm_rate(self) -> float:
         """The default: 0.05, or the lowest that a small calibration set can keep."""
         return self.scorer.verdict.default_rate
@@ -221,7 +226,11 @@ class Model(Contents):
         def judged(samples: Samples) -> Prediction:
             found = self.computed(names, samples.images)
             verdicts = verdicts_of(self, found, samples, limits)
-            return located(verdicts, found, samples, limits) if maps else verdicts
+            return (
+                located(verdicts, found, samples, limits, self.description.reader)
+                if maps
+                else verdicts
+            )
 
         # A map takes far more memory than the pixels that the model sees.
         return map(judged, self._chunks(inputs, few=maps))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.deploy.decisions import DECISIONS, Thresholds
 from turing_jax.deploy.saved_model import Contents
@@ -52,12 +53,13 @@ def joined(chunks: list[Any]) -> Any:
     return type(chunks[0])(*(None if c[0] is None else np.concatenate(c) for c in columns))
 
 
-def located(verdicts: Prediction, found: Batch, samples: Samples, limits: Thresholds) -> Prediction:
+def located(
+    verdicts: Prediction, found: Batch, samples: Samples, limits: Thresholds, reader: Reader
+) -> Prediction:
+    """With each picture's map, mask and boxes."""
     maps, masks, boxes = np.full((3, len(samples)), None)
     for row in np.flatnonzero(verdicts.error == ""):
-        maps[row] = defect_maps.enlarged(
-            found[MAP][row], samples.own_size(row), samples.images.image_shape
-        )
+        maps[row] = defect_maps.enlarged(found[MAP][row], samples.own_size(row), reader)
         masks[row] = defect_maps.marked(maps[row], verdicts.flagged[row], limits.score_above)
         boxes[row] = defect_maps.boxes(masks[row], maps[row])
     return replace(verdicts, maps=maps, masks=masks, boxes=boxes)
@@ -72,10 +74,7 @@ def verdicts_of(model: Contents, found: Batch, samples: Samples, limits: Thresho
     overflowed = ~np.isfinite(found[SCORE + "fused"]) & (samples.errors == "")
     error = np.where(overflowed, "its values are too large to be scored", samples.errors)
     failed, decided = error != "", limits(found)
-    names = np.array(class_names)[found["prediction"]]
-    if words := model.scorer.head.words:
-        words = words if model.scorer.verdict.calibration_size else ("", "")
-        names = np.array(words)[decided["flagged"].astype(int)]
+    names = model.kind.predictions(model, found["prediction"], decided["flagged"])
     names[failed] = "" if names.dtype.kind == "U" else -1
 
     def known(values: Any, otherwise: Any = np.nan) -> Any:

@@ -15,9 +15,9 @@ from turing_jax.data.images import ClassName
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
-from turing_jax.data.spellings import GOOD
+from turing_jax.data.spellings import GOOD, UNKNOWN, UNLABELLED
 from turing_jax.deploy import intake
-from turing_jax.deploy.intake import UNKNOWN, UNLABELLED, warn_of_unknown
+from turing_jax.deploy.intake import warn_of_unknown
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.posthoc.neighbours import unit
@@ -135,7 +135,7 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any) -> Model:
             f"classes, and there are {count}"
         )
     extra = ("p_value", "doubt", "evidence", "features")
-    found = intake.outputs_of(model, (*HEAD_OUTPUTS, *extra), samples, "calibrating")
+    found = model.outputs_of((*HEAD_OUTPUTS, *extra), samples, "calibrating")
     held = Scored(samples, HeadOutputs.of(found), {name: found[name] for name in extra})
     if samples.labels[0] == UNLABELLED or not model.description.class_names[1:]:
         new = unknown_kind(unit(found["features"]), found["evidence"], samples.groups)

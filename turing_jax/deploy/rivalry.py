@@ -6,8 +6,7 @@ import numpy as np
 
 from turing_jax.data.ood import UNSEEN
 from turing_jax.data.samples import Samples
-from turing_jax.data.spellings import GOOD
-from turing_jax.deploy.intake import UNKNOWN, outputs_of
+from turing_jax.data.spellings import GOOD, UNKNOWN
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.posthoc import paired
@@ -32,7 +31,7 @@ def check_comparable(model: Contents, other: Contents) -> None:
     if model.description.reader.input_name != other.description.reader.input_name:
         raise TuringError("one model takes pictures and the other embeddings; compare like ones")
     both = model, other
-    if any(each.scorer.head.words for each in both) and not _only_flag(*both):
+    if any(each.task == "inspection" for each in both) and not _only_flag(*both):
         raise TuringError("one model inspects and the other classifies; compare like ones")
 
 
@@ -44,7 +43,7 @@ def _answers(model: Contents, samples: Samples, found: Batch, by_verdict: bool) 
     verdict = model.scorer.verdict
     flagged = verdict.flagged(found["p_value"], verdict.default_rate)
     if by_verdict:
-        words = np.array(model.scorer.head.words or ("passed", "flagged"))
+        words = np.array(model.kind.verdict_names)
         return _Answers(words[flagged.astype(int)], flagged == (samples.labels == UNKNOWN), flagged)
     said = np.array(model.description.class_names, str)[found["prediction"]]
     return _Answers(said, found["prediction"] == samples.labels, flagged)
@@ -66,7 +65,7 @@ def compared(
     Models of one class are right where they flag all but that class.
     """
     other, by_verdict = rival.model, _only_flag(model, rival.model)
-    found = outputs_of(other, _READ, rival.samples, "the other model")
+    found = other.outputs_of(_READ, rival.samples, "the other model")
     ours = _answers(model, samples, _in_order(samples, scores), by_verdict)
     theirs = _answers(other, rival.samples, found, by_verdict)
     counted = (samples.labels != UNKNOWN) | (rival.samples.labels != UNKNOWN) | by_verdict

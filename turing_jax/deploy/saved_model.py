@@ -18,17 +18,15 @@ from flax import nnx
 from safetensors import SafetensorError
 from safetensors.numpy import load, save_file
 
-from turing_jax.config import fitting_settings, public
 from turing_jax.data.ledger import Ledger
-from turing_jax.data.readers import Pictures
+from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
-from turing_jax.data.vectors import Vectors
-from turing_jax.deploy.migrations import migrate, stored_config
 from turing_jax.errors import TuringError
+from turing_jax.kinds import Kind, build_scorer, kind_of
 from turing_jax.models.own_backbone import check_probe, probe
-from turing_jax.models.state import arrays_digest, get_arrays, restore
+from turing_jax.models.state import arrays_digest, get_arrays, restore, stored_as
 from turing_jax.posthoc.detectors import DETECTORS
-from turing_jax.posthoc.verdict import Constants
+from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.storage import (
     flush,
     read_json,
@@ -38,15 +36,18 @@ from turing_jax.runtime.storage import (
     write_json,
 )
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.scorer import Scorer, build_scorer
+from turing_jax.scoring.inference import Batch, Pass
+from turing_jax.scoring.scorer import Scorer
+from turing_jax.serialization.legacy.models import OTHER_FILES, upgraded_arrays, upgraded_record
+from turing_jax.serialization.spec import description_from, spec_of
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 RECORD, NAMES = "model.json", "names.json"  # the second lies beside a run's model/
 _PARTS = ("weights", "calibration", "seen")
 # The second holds all that `calibrate` changes, and all that the hold-out's labels reach.
 _REFITTED = ("verdict/", "head/scaling/")
-_FILES = (*(f"{part}.safetensors" for part in _PARTS), "split.json", RECORD)
-_ORIGIN = [f"{name}_sha256" for name in ("data", "groups", "members", "backbone", "code")]
+_FILES = (*(f"{part}.safetensors" for part in _PARTS), *OTHER_FILES, RECORD)
+_SEEN = stored_as("hashes", "sketches", "labels")
 _TRIES = 20
 
 
@@ -57,33 +58,39 @@ class Contents:
     description: Description
     scorer: Scorer
     seen: Seen
+    provenance: dict[str, Any] = field(default_factory=dict)  # its config; shown, and never obeyed
     origin: dict[str, str] = field(default_factory=dict)  # digests of what it was made from
     fingerprinted: bool = True  # false if it was trained before `seen` was kept
-    saved_id: str = ""  # kept, since a later release has settings that its digest did not
+    saved_id: str = ""  # kept, since a later release may write its specification otherwise
     # These three are not saved.
     nearest: list[str] = field(default_factory=list)  # the names behind the output `nearest`
     set_aside: Ledger = field(default_factory=Ledger)  # by the call that made it
     home: Path | None = None  # where it was loaded from
 
-    def record(self) -> dict[str, Any]:
-        description = self.description
-        return {
-            "class_names": description.class_names,
-            "reader": description.reader.record(),
-            **{name: getattr(description, name) for name in ("mean", "std", "dtype", "probe")},
-            "constants": description.constants._asdict(),
-            "detectors": self.scorer.detectors.names,
-            "fingerprinted": self.fingerprinted,
-        }
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.description.config)
+
+    @property
+    def task(self) -> str:
+        """`classification`, `one_class` or `inspection`."""
+        return self.kind.task(self.description.class_names)
+
+    def inference(self) -> dict[str, Any]:
+        own = {"detectors": self.scorer.detectors.names, "fingerprinted": self.fingerprinted}
+        return spec_of(self.description) | own
+
+    def outputs_of(self, names: tuple[str, ...], samples: Samples, label: str = "") -> Batch:
+        size = self.scorer.encoder.batch_size(self.description.config.eval.batch_size)
+        return Pass(self.scorer, names, size, local_mesh())(samples.images, label)
 
     @cached_property
     def id(self) -> str:
         """From all that decides its answers, so the same wherever it is saved."""
         if self.saved_id:
             return self.saved_id
-        settings = fitting_settings(public(self.description.config))
         arrays = arrays_digest(self.scorer), hashlib.sha256(self.seen.hashes.tobytes()).hexdigest()
-        return _seal(self.record() | {"settings": settings, "arrays": arrays})[:16]
+        return _seal(self.inference() | {"preferences": None, "arrays": arrays})[:16]
 
 
 def _seal(record: dict[str, Any]) -> str:
@@ -140,7 +147,8 @@ def _holds(folder: Path, model: Contents) -> bool:
 
 def is_saved(model: Contents, folder: Path) -> bool:
     """Whether it is there, with the same account of what it was made from."""
-    return read_json(folder / RECORD).items() >= (model.origin | {"id": model.id}).items()
+    record = read_json(folder / RECORD)
+    return record.get("id") == model.id and record.get("origin") == model.origin
 
 
 def save_model(model: Contents, folder: Path) -> None:
@@ -148,13 +156,14 @@ def save_model(model: Contents, folder: Path) -> None:
     check_target(folder)
     weights = get_arrays(model.scorer)
     calibration = {name: weights.pop(name) for name in list(weights) if name.startswith(_REFITTED)}
-    parts = {"weights": weights, "calibration": calibration, "seen": model.seen._asdict()}
+    seen = {key: getattr(model.seen, name) for name, key in _SEEN.items()}
+    parts = {"weights": weights, "calibration": calibration, "seen": seen}
     anonymous = [
         name if re.fullmatch(r"(val )?row \d+", name) else f"training image {number}"
         for number, name in enumerate(model.nearest)
     ]
-    record = {"format_version": FORMAT_VERSION, "id": model.id, **model.record(), **model.origin}
-    record |= {"settings": public(model.description.config).to_dict(), "nearest": anonymous}
+    record = {"format_version": FORMAT_VERSION, "id": model.id, "inference": model.inference()}
+    record |= {"origin": model.origin, "config": model.provenance, "nearest": anonymous}
     with _filling(folder) as new:
         for part, arrays in parts.items():
             _write_arrays(arrays, new / f"{part}.safetensors")
@@ -190,7 +199,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
     return record, contents
 
 
-def read_checked(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _read_whole(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Return a model's record and the bytes of its parts. During a save, the old or the new."""
     for _ in range(_TRIES):
         with contextlib.suppress(TuringError):
@@ -199,49 +208,42 @@ def read_checked(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
     return _read(folder)
 
 
-def _as_fields(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in record.items()}
-
-
-def _description(record: dict[str, Any]) -> Description:
-    fields = _as_fields(record["reader"])
-    reader = {kind.input_name: kind for kind in (Pictures, Vectors)}[fields.pop("kind")](**fields)
-    return Description(
-        public(stored_config(record["settings"], record["format_version"])),
-        record["class_names"],
-        reader,
-        **_as_fields({name: record[name] for name in ("mean", "std", "dtype", "probe")}),
-        constants=Constants(**_as_fields(record["constants"])),
-    )
+def read_record(folder: Path) -> dict[str, Any]:
+    """model.json in the present format, after checking all the model's files."""
+    record, _ = _read_whole(folder)
+    return record if record["format_version"] == FORMAT_VERSION else upgraded_record(record)
 
 
 def load_contents(path: Path, backbone: nnx.Module | None = None) -> Contents:
     folder = model_folder(path)
-    record, parts = read_checked(folder)
-    seen = Seen(**load(parts.pop("seen"))) if "seen" in parts else Seen()
+    record, parts = _read_whole(folder)
+    prints = load(parts.pop("seen")) if "seen" in parts else {}
+    seen = Seen(**{name: prints[key] for name, key in _SEEN.items() if prints})
     arrays = {name: array for part in list(parts) for name, array in load(parts.pop(part)).items()}
-    migrate(record, arrays)
-    detectors = [name for name in record["detectors"] if name in DETECTORS]
-    for name in sorted(set(record["detectors"]) - set(detectors)):
+    if record["format_version"] < FORMAT_VERSION:
+        record, arrays = upgraded_record(record), upgraded_arrays(record, arrays)
+    spec = record["inference"]
+    detectors = [name for name in spec["detectors"] if name in DETECTORS]
+    for name in sorted(set(spec["detectors"]) - set(detectors)):
         warnings.warn(f"the model's detector {name} is not installed; it is left out", stacklevel=2)
         arrays = {k: v for k, v in arrays.items() if not k.startswith(f"detectors/{name}/")}
-    description = _description(record)
-    scorer = build_scorer(description, backbone, detectors=detectors)
+    description = description_from(spec)
+    scorer = build_scorer(description, backbone, detectors)
     restore(scorer, arrays)
     if backbone is not None and description.probe:
         check_probe(description.probe, probe(backbone, description.reader.shape), folder)
-    beside, nearest = folder.absolute().parent / NAMES, record["nearest"]
+    nearest = record["nearest"]
     with contextlib.suppress(OSError, TuringError):
-        if (names := read_json(beside)).get("model") == record.get("id", ""):
+        if (names := read_json(folder.absolute().parent / NAMES)).get("model") == record["id"]:
             nearest = names["nearest"]
-    origin = {key: record[key] for key in _ORIGIN if key in record}
     return Contents(
         description,
         scorer,
         seen,
-        origin,
-        record["fingerprinted"],
-        record.get("id", ""),
-        nearest,
+        provenance=record["config"],
+        origin=record["origin"],
+        fingerprinted=spec["fingerprinted"],
+        saved_id=record["id"],
+        nearest=nearest,
         home=folder.absolute(),
     )

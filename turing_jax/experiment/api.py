@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from flax import nnx
 
-from turing_jax.config import SOLVED, Config, base_config, load_config, override, public, validate
+from turing_jax.config import SOLVED, Config, base_config, load_config, override, public
 from turing_jax.data.arrays import array_source
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import as_pixels, for_each_frame
@@ -21,9 +21,9 @@ from turing_jax.data.vectors import Vectors
 from turing_jax.deploy.model import Model, load
 from turing_jax.errors import TuringError
 from turing_jax.experiment.stages import WITHOUT_A_BACKBONE, run
+from turing_jax.kinds import build_scorer, check_config
 from turing_jax.runtime.process import note
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.scorer import build_scorer
 
 _LARGEST_SIDE_FROM_SCRATCH, _SURVEYED = 64, 20
 
@@ -144,7 +144,7 @@ def fit_features(
     """
     frozen = {"method": SOLVED, "model.freeze": True, "data.name": "features"} | WITHOUT_A_BACKBONE
     config = override(override(base_config(), frozen), settings or {})
-    validate(config)
+    check_config(config)
     dataset = load_dataset(config, Vectors.source(features, labels, groups))
     description = Description(public(config), dataset.class_names, dataset.reader)
     scorer = build_scorer(description)
@@ -153,6 +153,7 @@ def fit_features(
         description,
         scorer,
         dataset.seen,
+        public(config).to_dict(),
         nearest=scorer.banked(fitted_on, config).names.tolist(),
         set_aside=dataset.ledger,
     )

@@ -4,7 +4,6 @@ import os
 import warnings
 from typing import Any
 
-from turing_jax.config import needs_of
 from turing_jax.deploy.decisions import thresholds
 from turing_jax.deploy.model import load
 from turing_jax.deploy.onnx_export import export_onnx, int8_encoding
@@ -14,6 +13,7 @@ from turing_jax.experiment import results, stages
 from turing_jax.experiment.run_folder import RunFolder, read_run
 from turing_jax.models.backbones import backbone_of
 from turing_jax.runtime.storage import local_path, read_json
+from turing_jax.scoring.encoder import FrozenBackbone
 
 
 def export_int8(
@@ -28,8 +28,8 @@ def export_int8(
 ) -> dict[str, Any]:
     """Write the file, and return its metrics on the run's test images. The run is only read."""
     folder, model, rates = RunFolder(run), load(run), (false_alarm_rate, error_rate, coverage)
-    config = model.description.config
-    if needs_of(config).holdout or backbone_of(config).patch == 1:
+    frozen = isinstance(model.scorer.encoder, FrozenBackbone)
+    if not frozen or backbone_of(model.description.config).patch == 1:
         raise TuringError("--int8 is for a frozen ViT, as in photos, photos_large and inspect")
     if not folder.finished or read_json(folder.metrics).get("model") != model.id:
         raise TuringError(

@@ -7,12 +7,13 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.config import Config
-from turing_jax.data.dataset import Dataset
 from turing_jax.data.ood import OodPart
+from turing_jax.data.splitting import Dataset
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.run_folder import RunFolder
 from turing_jax.models.weight_files import Moments
 from turing_jax.scoring.description import Description
+from turing_jax.serialization.spec import reader_spec
 
 
 class Pretrained(NamedTuple):
@@ -54,6 +55,7 @@ class Job:
             "source_sha256": self.dataset.source_digest,
             "backbone_revision": self.weights.revision,
             "backbone_moments": self.weights.moments,
+            "reader": reader_spec(self.description.reader),
             "probe": self.description.probe,
             "scored_epoch": self.snapshot and self.snapshot.epoch,
             "code": self.code,

@@ -1,15 +1,19 @@
 """Assembling an ensemble from finished `dnn` runs."""
 
 import dataclasses
+from pathlib import Path
+from typing import NamedTuple, cast
 
 import numpy as np
 from flax import nnx
 
-from turing_jax.config import Config, flatten, items, override
-from turing_jax.data.dataset import Dataset, load_dataset
-from turing_jax.data.rules import RULES
+from turing_jax.config import Config, flatten, items, override, public
+from turing_jax.data.listing import Listing
+from turing_jax.data.samples import Source
+from turing_jax.data.splitting import Dataset
 from turing_jax.deploy.saved_model import Contents, load_contents
 from turing_jax.errors import TuringError
+from turing_jax.experiment.run_folder import RunFolder, read_run
 from turing_jax.methods.ensemble import Ensemble
 from turing_jax.models.state import arrays_digest
 from turing_jax.runtime.storage import digest, local_path
@@ -26,18 +30,31 @@ _SHARED = (
 )
 
 
-def load_members(config: Config) -> tuple[Config, list[Contents]]:
+class Member(NamedTuple):
+    name: str
+    folder: RunFolder
+    config: Config
+    model: Contents
+
+
+def _member(name: str) -> Member:
+    model = load_contents(local_path(name))
+    folder = RunFolder(cast(Path, model.home).parent)
+    if not folder.config.is_file():
+        raise TuringError(f"ensemble.members: {name} is a model without its run; give the run")
+    return Member(name, folder, public(read_run(folder.path)[0]), model)
+
+
+def load_members(config: Config) -> tuple[Config, list[Member]]:
     """Return the members, and the config with their number and their network."""
-    paths = items(config.ensemble.members)
-    if not paths:
+    if not (paths := items(config.ensemble.members)):
         return config, []
     if len({local_path(path).resolve() for path in paths}) < max(2, len(paths)):
         raise TuringError("ensemble.members needs two or more different runs")
-    members = [load_contents(local_path(path)) for path in paths]
-    adopted = flatten(members[0].description.config.model, "model.")
+    members = list(map(_member, paths))
+    adopted = flatten(members[0].config.model, "model.")
     config = override(config, adopted | {"ensemble.size": len(members)})
-    for path, member in zip(paths, members, strict=True):
-        theirs = member.description.config
+    for path, _, theirs, model in members:
         if theirs.method != "dnn":
             raise TuringError(f"ensemble.members: {path} is a {theirs.method} run, not a dnn run")
         for name in (*adopted, *_SHARED):
@@ -45,7 +62,7 @@ def load_members(config: Config) -> tuple[Config, list[Contents]]:
                 raise TuringError(
                     f"ensemble.members: {path} has {name}={theirs[name]!r}, not {config[name]!r}"
                 )
-        if member.description.reader != members[0].description.reader:
+        if model.description.reader != members[0].model.description.reader:
             raise TuringError(
                 f"ensemble.members: {path} reads its images otherwise than {paths[0]}"
             )
@@ -57,18 +74,15 @@ def members_digest(members: list[Contents]) -> str:
     return digest([arrays_digest(member.scorer.head) for member in members]) if members else ""
 
 
-def unseen_by_members(dataset: Dataset, config: Config, members: list[Contents]) -> Dataset:
-    """Keep the hold-out and test images that no member trained on."""
-    for path, member in zip(items(config.ensemble.members), members, strict=True):
-        settings = override(
-            member.description.config,
-            {name: config[name] for name in ("data.name", "data.add", "data.layout")},
-        )
-        for version in sorted(RULES, reverse=True):
-            theirs = load_dataset(settings, version=version)
-            if theirs.digest == member.origin["data_sha256"]:
-                break
-        else:
+def unseen_by_members(
+    config: Config, source: Source | Listing | None, members: list[Member]
+) -> Dataset:
+    """The data as the first member reads it, with no held-out image that a member trained on."""
+    dataset, _ = members[0].folder.dataset(config, source)
+    where = {name: config[name] for name in ("data.name", "data.add", "data.layout")}
+    for path, folder, settings, model in members:
+        theirs, their_digest = folder.dataset(override(settings, where))
+        if their_digest != model.origin["data_sha256"]:
             raise TuringError(f"ensemble.members: {path} was not trained on {config.data.name}")
         unseen = {}
         for role in ("holdout", "test"):

@@ -1,37 +1,28 @@
 """A run's figures, and the files that hold them."""
 
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from turing_jax.config import needs_of
 from turing_jax.data import openood
 from turing_jax.data.arrays import read_numpy
-from turing_jax.data.dataset import Dataset
 from turing_jax.data.samples import Samples
 from turing_jax.data.sources import is_openood
+from turing_jax.data.splitting import Dataset
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.job import Job
+from turing_jax.experiment.run_folder import save_arrays
 from turing_jax.report import events
 from turing_jax.report.galleries import Doubtful
 from turing_jax.report.page import render_page
 from turing_jax.report.tables import as_csv
-from turing_jax.runtime.devices import is_writer
 from turing_jax.runtime.spill import in_pieces, selected
-from turing_jax.runtime.storage import local_path, replacing, write_json, write_text
+from turing_jax.runtime.storage import local_path, write_json, write_text
 from turing_jax.scoring import evaluation
 from turing_jax.scoring.encoder import Encode
 from turing_jax.scoring.head import Scored
 from turing_jax.scoring.inference import Batch
-
-
-def save_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    if is_writer():
-        with replacing(path) as scratch:
-            np.savez(scratch, **arrays)
 
 
 def _history(job: Job) -> dict[str, np.ndarray]:
@@ -75,20 +66,13 @@ def _contradicted(left_out: Scored, class_names: list[Any]) -> Iterator[Doubtful
 
 def evaluate(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples]:
     """Also return the samples that the figures are of: without a test split, those left out."""
-    scorer, tested, history = outcome.model.scorer, job.dataset.test, _history(job)
-    judge = evaluation.Judge(scorer, outcome.encode, job.config.eval.batch_size, scorer.head.mesh())
-    if outcome.left_out and not len(tested):
-        left_out = outcome.left_out.fair()
-        tested, inside = left_out.samples, judge.left_out(left_out)
-    else:
-        inside = judge(tested, "test")
-    figures, scores = evaluation.evaluate(judge, inside, tested, job.dataset.class_names, job.ood)
-    if needs_of(job.config).published and figures["accuracy"] < 1 / len(set(tested.labels)):
-        warnings.warn(
-            "the classifier is right less often than a guess would be, so the labels are probably "
-            "not its own classes' numbers, and the figures mean little",
-            stacklevel=2,
-        )
+    model, history, test = outcome.model, _history(job), job.dataset.test
+    judge = evaluation.Judge(
+        model, outcome.encode, job.config.eval.batch_size, model.scorer.head.mesh()
+    )
+    left_out = outcome.left_out.fair() if outcome.left_out and not test else None
+    figures, scores = evaluation.evaluate(judge, left_out or test, job.ood)
+    tested = left_out.samples if left_out else test
     if is_openood(job.config.data.name):
         groups = openood.groups_of(local_path(job.config.data.name))
         figures["openood"] = evaluation.group_means(figures["ood"], groups)
@@ -138,7 +122,17 @@ def write(
     save_arrays(folder.scores, scores)
     nearest = model.scorer.banked(outcome.fitted_on, job.config)
     lines = _progress(job, history, figures)
-    page = render_page(job.config, figures, scores, tested, job.ood, nearest, lines, doubtful)
+    page = render_page(
+        job.config.to_dict(),
+        dataset.reader,
+        figures,
+        scores,
+        tested,
+        job.ood,
+        nearest,
+        lines,
+        doubtful,
+    )
     write_text(folder.report, page)
     write_text(folder.set_aside, as_csv(dataset.ledger.table()))
     outliers = [remark for remark in dataset.ledger if remark.reason == "outlier"]

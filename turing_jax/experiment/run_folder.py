@@ -9,40 +9,42 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from turing_jax.config import Config, base_config, needs_of, override, training_settings
-from turing_jax.data.rules import LATEST
-from turing_jax.deploy.migrations import stored_config
+from turing_jax.config import Config, config_from, training_settings
+from turing_jax.data.arrays import read_numpy
+from turing_jax.data.dataset import dataset_of, read_parts
+from turing_jax.data.listing import Listing
+from turing_jax.data.samples import Source
+from turing_jax.data.splitting import Dataset, Split
 from turing_jax.deploy.saved_model import FORMAT_VERSION, NAMES, RECORD
 from turing_jax.errors import TuringError
+from turing_jax.kinds import kind_of
+from turing_jax.models.state import stored_as
 from turing_jax.runtime.devices import is_writer, largest_over_processes
 from turing_jax.runtime.ownership import check_renaming, owning
-from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import (
     clear_scratch,
     local_path,
     read_json,
     read_versioned,
+    replacing,
     sha256,
     write_json,
 )
+from turing_jax.serialization.legacy.runs import first_format, resumed_dataset, upgraded_run
+from turing_jax.serialization.spec import reader_from
 
 _LIBRARIES = "turing-jax jax jaxlib flax optax orbax-checkpoint numpy scikit-learn".split()
+_SPLIT = stored_as(*"copies groups train holdout test two_labels same_group ordinary_seen".split())
 _LOGS = (".log", ".out", ".err", "lost+found")  # which a folder for a run may already hold
-
-
-def trains(config: Config) -> bool:
-    """Solved exits, published classifiers and ensembles of finished runs are simply fitted anew."""
-    needs = needs_of(config)
-    return needs.holdout and not (needs.published or config.ensemble.members)
 
 
 def read_run(folder: Path) -> tuple[Config, dict[str, Any]]:
     """Return a run's settings, and all of its config.json."""
     keys = ("data_sha256", "method", "model", "data", "train")
-    record = read_versioned(folder / "config.json", FORMAT_VERSION, keys)
-    settings = {key: record[key] for key in base_config() if key in record}
-    return stored_config(settings, record["format_version"]), record
+    record = upgraded_run(read_versioned(folder / "config.json", FORMAT_VERSION, keys))
+    return config_from(record), record
 
 
 class RunFolder:
@@ -59,6 +61,7 @@ class RunFolder:
         self.doubtful = self.path / "doubtful_labels.csv"
         self.set_aside = self.path / "set_aside.csv"
         self.split, self.names = self.path / "split.json", self.path / NAMES
+        self.split_rows = self.path / "split_rows.npz"
         self.events = self.path / "tensorboard"
 
     @property
@@ -74,18 +77,27 @@ class RunFolder:
         """config.json; empty for a new run."""
         return read_run(self.path)[1] if self.config.exists() else {}
 
-    def rules_version(self, config: Config) -> int:
-        """A network goes on by the rules that it began with. Whatever is solved takes today's."""
-        record = self.stored() if trains(config) else {}
-        return max(2, record.get("started_with_format", record.get("format_version", LATEST)))
+    def dataset(
+        self, config: Config, source: Source | Listing | None = None
+    ) -> tuple[Dataset, str]:
+        """Read the data as this run did when it began, and return it with its digest.
 
-    def with_its_flips(self, config: Config) -> Config:
-        """Recipes that flipped before format 4 no longer do, and their runs still go on."""
-        began_flipping = self.rules_version(config) < 4 and self.stored()["data"]["flip"]
-        if config.data.flip or not began_flipping:
-            return config
-        note(f"{self.path} was started with data.flip=true, and goes on with it")
-        return override(config, {"data.flip": True})
+        If the names, labels or groups have changed, it is split anew, and the digest tells.
+        """
+        record, split = self.stored(), None
+        if first_format(record):
+            return resumed_dataset(config, source, record)
+        parts = read_parts(config, source, reader_from(record["reader"]) if record else None)
+        if self.split_rows.exists():
+            stored = read_numpy(self.split_rows, (*_SPLIT.values(), "of"))
+            if stored["of"] == parts.digest:
+                split = Split(**{name: stored[key] for name, key in _SPLIT.items()})
+        dataset = dataset_of(parts, split)
+        return dataset, dataset.digest
+
+    def store_split(self, dataset: Dataset) -> None:
+        rows = {key: getattr(dataset.split, name) for name, key in _SPLIT.items()}
+        save_arrays(self.split_rows, rows | {"of": dataset.split_digest})
 
     def checksums(self) -> dict[str, str]:
         results: tuple[Path, ...] = (
@@ -144,13 +156,13 @@ class RunFolder:
         if changed:
             listed = ", ".join(f"{n}={before[n]!r} (now {config[n]!r})" for n in changed)
             raise TuringError(f"{self.path} was trained with {listed}; use another --workdir")
-        if other_data and trains(config):
+        if other_data and kind_of(config).resumes:
             raise TuringError(
                 f"the training images or labels of {config.data.name} have changed since "
                 f"{self.path} was started; use another --workdir"
             )
         weights = (facts or record).get("backbone_sha256")
-        if trains(config) and record.get("backbone_sha256", weights) != weights:
+        if kind_of(config).resumes and record.get("backbone_sha256", weights) != weights:
             raise TuringError(
                 f"the backbone's weights have changed since {self.path} was started; "
                 "use another --workdir"
@@ -168,6 +180,12 @@ class RunFolder:
             "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         }
         made_by |= {} if training else {key: before.get(key) for key in made_by if before}
-        started = before.get("started_with_format", before.get("format_version", FORMAT_VERSION))
+        started = before.get("started_with_format", FORMAT_VERSION)
         formats = {"format_version": FORMAT_VERSION, "started_with_format": started}
         write_json(self.config, formats | config.to_dict() | facts | made_by)
+
+
+def save_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    if is_writer():
+        with replacing(path) as scratch:
+            np.savez(scratch, **arrays)

@@ -1,4 +1,4 @@
-"""A run's network: trained, taken from its model, published, or assembled from other runs."""
+"""A run's network: trained, taken from its model, or assembled from other runs."""
 
 import contextlib
 import warnings
@@ -6,17 +6,16 @@ from dataclasses import replace
 
 from flax import nnx
 
-from turing_jax.config import needs_of, numbers
+from turing_jax.config import numbers
 from turing_jax.data.augment import Augmentation
 from turing_jax.deploy.saved_model import load_contents
 from turing_jax.errors import TuringError
 from turing_jax.experiment.job import Job, Snapshot
 from turing_jax.experiment.members import assemble
-from turing_jax.experiment.results import save_arrays
+from turing_jax.experiment.run_folder import save_arrays
 from turing_jax.experiment.watching import RunWatcher
 from turing_jax.methods.base import Method
-from turing_jax.models.backbones import load_weights, weights_name
-from turing_jax.models.classifiers import load_head
+from turing_jax.models.backbones import load_weights
 from turing_jax.models.layers import fold
 from turing_jax.models.state import Fitted, set_arrays, variables
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
@@ -62,6 +61,7 @@ def _train(job: Job) -> Method:
     barrier()
     if done < feed.total_steps:
         folder.record(config, job.facts, training=True)
+        folder.store_split(job.dataset)
     data = config.data
     augment = Augmentation(data.flip, data.crop, data.cutout, description.mean, description.std)
     with contextlib.closing(RunWatcher(job, method, feed)) as watcher:
@@ -84,20 +84,11 @@ def _from_snapshot(job: Job, snapshot: Snapshot) -> Method:
     return method
 
 
-def _as_published(description: Description) -> Method:
-    method, name = description.build_method(), weights_name(description.config)
-    load_weights(description.config, [method.backbone])
-    load_head(method.head.output, name)  # type: ignore[attr-defined]
-    return method
-
-
 def network(job: Job, has_network: bool) -> tuple[Method, Description]:
     """Also return the description, with the normalisation that the network was trained with."""
     description = job.description
     if job.members:
         return assemble(description, job.members), description
-    if needs_of(job.config).published:
-        return _as_published(description), description
     if job.snapshot:
         return _from_snapshot(job, job.snapshot), description
     if not has_network:

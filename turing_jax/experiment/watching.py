@@ -13,8 +13,10 @@ from jaxtyping import Array
 
 from turing_jax.data.augment import normalise
 from turing_jax.data.ledger import Ledger
+from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.experiment.job import Job
+from turing_jax.kinds import network_scorer
 from turing_jax.methods.base import Method
 from turing_jax.models.state import set_mode, with_arrays
 from turing_jax.report.events import Events, tested
@@ -24,7 +26,6 @@ from turing_jax.scoring import evaluation
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.inference import Pass
 from turing_jax.scoring.network import halves_of
-from turing_jax.scoring.scorer import build_scorer
 from turing_jax.training import progress
 from turing_jax.training.feed import Feed
 from turing_jax.training.loop import Watcher
@@ -68,12 +69,12 @@ def _test(job: Job, method: Method) -> dict[str, Any]:
     """Fit and evaluate as at the end of the run, which also says all that would be said here."""
     config, dataset = job.config, replace(job.dataset, ledger=Ledger())
     with warnings.catch_warnings(action="ignore"):
-        scorer = build_scorer(job.description, job.backbone, method)
+        scorer = network_scorer(method, job.description)
         encode = scorer.encoder.for_samples(config.eval.batch_size)
         scorer.fit(dataset, config, encode)
-        judge = evaluation.Judge(scorer, encode, config.eval.batch_size, scorer.head.mesh())
-        inside = judge(dataset.test, "test")
-        figures, _ = evaluation.evaluate(judge, inside, dataset.test, dataset.class_names, job.ood)
+        model = Contents(job.description, scorer, dataset.seen)
+        judge = evaluation.Judge(model, encode, config.eval.batch_size, scorer.head.mesh())
+        figures, _ = evaluation.evaluate(judge, dataset.test, job.ood)
     heap.release()
     return tested(figures)
 

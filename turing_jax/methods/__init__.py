@@ -3,7 +3,7 @@
 from turing_jax.config import PRETRAINED, suggestion
 from turing_jax.errors import TuringError
 from turing_jax.methods.base import Method
-from turing_jax.methods.dnn import DNN
+from turing_jax.methods.dnn import DNN, PublishedDNN
 from turing_jax.methods.duq import DUQ
 from turing_jax.methods.ensemble import Ensemble
 from turing_jax.methods.sngp import SNGP
@@ -20,7 +20,7 @@ METHODS: dict[str, type[Method]] = {
 
 def method_class(name: str) -> type[Method]:
     if name == PRETRAINED:
-        return DNN
+        return PublishedDNN
     if name not in METHODS:
         hint = suggestion(name, list(METHODS))
         raise TuringError(f"method must be one of {', '.join(METHODS)}, not {name!r}{hint}")

@@ -1,5 +1,6 @@
 """What every method is: a backbone, heads on it, a loss and scores."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from turing_jax.config import Config
 from turing_jax.errors import TuringError
-from turing_jax.models.backbones import backbone_of, build_backbone
+from turing_jax.models.backbones import Backbone, backbone_of, build_backbone
 from turing_jax.models.convolution import Maps
 from turing_jax.models.gp import GaussianProcess, HeadOutput, Logits
 from turing_jax.models.state import set_mode, stored_as
@@ -82,7 +83,7 @@ class Method(nnx.Module):
         self.backbone: Any = build_backbone(
             plan.config, plan.image_shape, plan.rng, self.default_spectral_norm, plan.backbone
         )
-        self.pool = backbone_of(plan.config).pool
+        self.pool = self.pool_of(backbone_of(plan.config))
         self.frozen = plan.config.model.freeze
         self.dtype = plan.config.model.dtype
         shapes = stage_shapes(self.backbone, plan.image_shape)
@@ -90,6 +91,9 @@ class Method(nnx.Module):
         self.stage_shapes = tuple(shapes.values())
         last = jax.ShapeDtypeStruct((1, *self.stage_shapes[-1]), jnp.float32)
         self.feature_size = jax.eval_shape(self.pool, last).size
+
+    def pool_of(self, row: Backbone) -> Callable[[Maps], Array]:
+        return row.pool
 
     def embed(self, x: Maps) -> tuple[dict[str, Maps], Array]:
         """Return the backbone's stages, and the last one pooled, in float32."""

@@ -13,7 +13,7 @@ from turing_jax.errors import TuringError
 from turing_jax.methods.base import Blueprint, Labels, Method, Outputs, cross_entropy
 from turing_jax.models.backbones import backbone_of
 from turing_jax.models.convolution import Maps
-from turing_jax.models.exits import Exit, Head, default_positions
+from turing_jax.models.exits import Exit, ExitHead, default_positions
 from turing_jax.models.gp import HeadOutput, LinearHead, Logits
 from turing_jax.models.state import Fitted, get_arrays, prepared, stored_as
 from turing_jax.posthoc.combination import fit_weights, why_equal
@@ -42,7 +42,7 @@ class Turing(Method):
         super().__init__(plan)
         settings = plan.config.exits
 
-        def make_head(inputs: int, kind: str, layer_norm: bool = True) -> Head:
+        def make_head(inputs: int, kind: str, layer_norm: bool = True) -> ExitHead:
             if kind == "gp":
                 return plan.gp(inputs, layer_norm=layer_norm)
             return LinearHead(inputs, plan.classes, plan.rng)

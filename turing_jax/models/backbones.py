@@ -1,7 +1,7 @@
 """The table of backbones. Nothing outside it knows one kind of network from another."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from turing_jax.config import Config, needs_of, numbers, suggestion
+from turing_jax.config import Config, numbers, suggestion
 from turing_jax.errors import TuringError
 from turing_jax.models import resnet, vit
 from turing_jax.models.convolution import Maps
@@ -117,18 +117,18 @@ BACKBONES: dict[str, Backbone] = {
 
 
 def backbone_of(config: Config) -> Backbone:
-    """Return the config's row, after checking that it can do what the settings ask."""
     model = config.model
     if model.backbone not in BACKBONES:
         raise TuringError(
             f"model.backbone must be one of {', '.join(BACKBONES)}, not {model.backbone!r}"
             + suggestion(model.backbone, list(BACKBONES))
         )
-    row = BACKBONES[model.backbone]
-    if needs_of(config).patchwise and row.patch == 1:
-        raise TuringError(
-            f"method={config.method} needs a ViT as its backbone, not {model.backbone}"
-        )
+    return BACKBONES[model.backbone]
+
+
+def check_backbone(config: Config) -> None:
+    """Refuse settings that the config's row cannot follow."""
+    model, row = config.model, backbone_of(config)
     if model.pretrained and not (row.repository if model.pretrained == "auto" else row.load):
         raise TuringError(f"model.pretrained: {model.backbone} has no published weights")
     if model.pretrained and row.stem not in ("", model.stem):
@@ -136,9 +136,6 @@ def backbone_of(config: Config) -> Backbone:
     if (model.freeze or not row.boundable) and model.spectral_norm in ("first", "all"):
         kind = "frozen" if model.freeze else model.backbone
         raise TuringError(f"model.spectral_norm must be none with a {kind} backbone")
-    if needs_of(config).published and row.pool_of_its_head:
-        return replace(row, pool=row.pool_of_its_head)
-    return row
 
 
 def weights_name(config: Config) -> str:

@@ -12,7 +12,7 @@ from turing_jax.models.gp import GaussianProcess, HeadOutput, LinearHead
 from turing_jax.models.layers import BatchNorm, Linear
 from turing_jax.models.state import Fixed, Preparable, stored_as
 
-Head = GaussianProcess | LinearHead
+ExitHead = GaussianProcess | LinearHead
 
 
 def default_positions(blocks: int) -> list[int]:
@@ -78,7 +78,7 @@ class Exit(Preparable):
         self,
         input_shape: tuple[int, ...],
         width: int,
-        make_head: Callable[[int], Head],
+        make_head: Callable[[int], ExitHead],
         rng: np.random.Generator,
         pool: Callable[[Maps], jax.Array] | None = None,
         grid: int = 4,

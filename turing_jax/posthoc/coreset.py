@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
-from jaxtyping import Float
 
 from turing_jax.posthoc.neighbours import squared_distances
-from turing_jax.posthoc.regression import variance_gaps
+from turing_jax.posthoc.regression import Rows, variance_gaps
 
-Vectors = Float[np.ndarray, "vectors dims"]
-ReadVectors = Callable[[int], Vectors]  # a picture's vectors, by its row
+ReadVectors = Callable[[int], Rows]  # a picture's vectors, by its row
 
 _SKETCH_DIMS, _CANDIDATES_AT_ONCE = 48, 2**16
 _SHORTLISTED = 3  # for each point
@@ -27,11 +25,11 @@ def log_gaps(x: Any, points: Any, whiten: Callable[[Any], Any]) -> Any:
     return xp.log(xp.maximum(gaps, _LEAST_GAP))
 
 
-def _kernel(x: Vectors, points: Vectors) -> np.ndarray:
+def _kernel(x: Rows, points: Rows) -> np.ndarray:
     return np.exp(-np.maximum(squared_distances(x, points), 0) / 2)
 
 
-def _farthest_first(sketches: Vectors, count: int) -> np.ndarray:
+def _farthest_first(sketches: Rows, count: int) -> np.ndarray:
     """Rows, each the farthest from all before it. With too few distinct ones, some are repeated."""
     lengths, chosen = np.square(sketches).sum(1), [0]
     nearest = np.full(len(sketches), np.inf, np.float32)
@@ -43,7 +41,7 @@ def _farthest_first(sketches: Vectors, count: int) -> np.ndarray:
     return np.array(chosen)
 
 
-def _spread_places(read: ReadVectors, pictures: int, count: int, sketch: Vectors) -> np.ndarray:
+def _spread_places(read: ReadVectors, pictures: int, count: int, sketch: Rows) -> np.ndarray:
     """The picture and the vector of each point. Each batch of candidates vies with those kept."""
     sketches, places = [], []
     for row in range(pictures):
@@ -55,7 +53,7 @@ def _spread_places(read: ReadVectors, pictures: int, count: int, sketch: Vectors
     return np.unique(places[0], axis=0)
 
 
-def _least_explained(candidates: Vectors, count: int, ridge: float) -> np.ndarray:
+def _least_explained(candidates: Rows, count: int, ridge: float) -> np.ndarray:
     """Rows, each of the highest variance given those before it: a Cholesky factor's pivots.
 
     By distance alone a rare look would get too few, since it has no other points around it.
@@ -66,9 +64,9 @@ def _least_explained(candidates: Vectors, count: int, ridge: float) -> np.ndarra
 
 
 class Coreset(NamedTuple):
-    points: Vectors
+    points: Rows
     owners: np.ndarray  # the group that each came from
-    replacement_points: Vectors  # what would have been chosen in its place, without that group
+    replacement_points: Rows  # what would have been chosen in its place, without that group
     replaceable: np.ndarray  # false where no other group has anything there
     ridge: float
 
@@ -119,8 +117,8 @@ class Coreset(NamedTuple):
 
 
 def _replacement_points(
-    read: ReadVectors, groups: np.ndarray, points: Vectors, owners: np.ndarray, sketch: Vectors
-) -> tuple[Vectors, np.ndarray]:
+    read: ReadVectors, groups: np.ndarray, points: Rows, owners: np.ndarray, sketch: Rows
+) -> tuple[Rows, np.ndarray]:
     """Of the other groups' vectors that a point is nearest to, the farthest from all other points.
 
     The choice does not look at how near it is to the point, which would favour the left-out group.

@@ -1,10 +1,10 @@
 """From a grid of patches to a map, a mask and boxes at a picture's own size."""
 
+from typing import Any
+
 import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
-
-from turing_jax.data.pictures import Preprocessing
 
 Map = Float[np.ndarray, "height width"]
 Mask = Bool[np.ndarray, "height width"]
@@ -20,9 +20,9 @@ def _weights(pixels: int, start: int, end: int, full: int, patches: int) -> np.n
     return np.maximum(1 - apart, 0).astype(np.float32)
 
 
-def enlarged(grid: np.ndarray, size: tuple[int, int], shape: tuple[int, ...]) -> Map:
-    """`size` is the picture's own, and `shape` the model's. Margins are cut off."""
-    left, top, right, bottom = Preprocessing(shape).box(*size)
+def enlarged(grid: np.ndarray, size: tuple[int, int], framing: Any) -> Map:
+    """`size` is the picture's own, and `framing` the model's reader. Margins are cut off."""
+    shape, (left, top, right, bottom) = framing.shape, framing.box(*size)
     down = _weights(size[0], top, bottom, shape[0], grid.shape[0])
     across = _weights(size[1], left, right, shape[1], grid.shape[1])
     return down @ grid @ across.T

@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from turing_jax.data.ood import OodPart
-from turing_jax.data.pictures import Preprocessing, picture_of
+from turing_jax.data.pictures import picture_of
+from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.data.true_masks import read_mask
 from turing_jax.posthoc import conformal
@@ -54,12 +55,14 @@ def _url(picture: Image.Image) -> str:
     return data_url(file.getvalue(), "jpeg")
 
 
-def _card(samples: Samples, row: int, grid: np.ndarray, p_value: float) -> dict[str, Any]:
-    shape, size = samples.images.image_shape, samples.own_size(row)
-    picture = picture_of(samples.images[row]).crop(Preprocessing(shape).box(*size))
+def _card(
+    reader: Any, samples: Samples, row: int, grid: np.ndarray, p_value: float
+) -> dict[str, Any]:
+    size = samples.own_size(row)
+    picture = picture_of(samples.images[row]).crop(reader.box(*size))
     small = [max(1, round(side * _THUMBNAIL / max(size))) for side in size[::-1]]
     picture = picture.resize(small)
-    heat = np.asarray(Image.fromarray(enlarged(grid, size, shape)).resize(small))
+    heat = np.asarray(Image.fromarray(enlarged(grid, size, reader)).resize(small))
     views = {"picture": picture, "map": overlaid(picture, heat, ())}
     if samples.masks is not None and samples.masks[row]:
         truth = Image.fromarray(np.uint8(255) * read_mask(samples.masks[row]))
@@ -71,6 +74,7 @@ def _card(samples: Samples, row: int, grid: np.ndarray, p_value: float) -> dict[
 
 
 def cases(
+    reader: Reader,
     figures: dict[str, Any],
     scores: Mapping[str, np.ndarray],
     tested: Samples,
@@ -87,7 +91,9 @@ def cases(
 
     def cards(sets: dict[str, Samples], flagged: bool, most: int) -> list[dict[str, Any]]:
         return [
-            _card(sets[name], row, scores[f"{name}/map"][row], scores[f"{name}/p_value"][row])
+            _card(
+                reader, sets[name], row, scores[f"{name}/map"][row], scores[f"{name}/p_value"][row]
+            )
             for _, name, row in sorted(rising(sets, flagged), reverse=flagged)[:most]
         ]
 

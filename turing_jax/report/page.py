@@ -8,8 +8,9 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from turing_jax.config import Config, flatten
+from turing_jax.config import flatten
 from turing_jax.data.ood import OodPart
+from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.report import changes, inspection, plots
 from turing_jax.report.answers import answers, caveats, promise_table, with_interval
@@ -35,7 +36,8 @@ def _as_text(value: Any) -> Any:
 
 
 def render_page(
-    config: Config,
+    config: dict[str, Any],
+    reader: Reader,
     figures: dict[str, Any],
     scores: plots.Scores,
     tested: Samples,
@@ -76,7 +78,7 @@ def render_page(
         inspection=inspected
         and {
             "tables": [inspection.kind_table(inspected), inspection.rate_table(inspected)],
-            "cases": inspection.cases(figures, scores, tested, ood),
+            "cases": inspection.cases(reader, figures, scores, tested, ood),
         },
         against="against" in figures
         and {

@@ -21,7 +21,6 @@ class Description:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     # Of the backbone's products in scoring. Under solved exits it is the setting model.dtype.
-    # A trained network has float32, or before format version 3 the precision that it trained in.
     dtype: str = "float32"
     probe: tuple[float, ...] = ()  # identifies the code of an own backbone
     constants: Constants = Constants()

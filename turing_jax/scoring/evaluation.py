@@ -10,14 +10,15 @@ from turing_jax import metrics
 from turing_jax.data.images import ClassName
 from turing_jax.data.ood import UNSEEN, OodPart
 from turing_jax.data.samples import Samples
+from turing_jax.deploy.saved_model import Contents
 from turing_jax.posthoc import early_exit
 from turing_jax.posthoc.verdict import MAP, SCORE, Verdict
 from turing_jax.scoring import promises
 from turing_jax.scoring.encoder import Encode
 from turing_jax.scoring.head import Scored
 from turing_jax.scoring.inference import Batch, Pass, gathered
-from turing_jax.scoring.inspection import Judged, inspected
-from turing_jax.scoring.scorer import Scorer, scores_in
+from turing_jax.scoring.inspection import Judged
+from turing_jax.scoring.scorer import scores_in
 
 MOST_CLASSES_IN_A_MATRIX = 1000
 
@@ -50,8 +51,9 @@ def _reduced(
 class Judge:
     """Scores sets of samples with one compiled pass."""
 
-    def __init__(self, scorer: Scorer, encode: Encode, batch_size: int, mesh: Mesh) -> None:
-        self.scorer, self.encode = scorer, encode
+    def __init__(self, model: Contents, encode: Encode, batch_size: int, mesh: Mesh) -> None:
+        self.scorer = scorer = model.scorer
+        self.model, self.encode = model, encode
         self.facts = scorer.head.facts()
         self.scaling = self.facts.get("temperature")
         wanted = [*_KEPT, *scorer.head.reported, *(SCORE + name for name in scorer.score_names)]
@@ -157,14 +159,15 @@ def _test_figures(
 
 
 def evaluate(
-    judge: Judge,
-    inside: Batch,
-    test: Samples,
-    class_names: list[ClassName],
-    ood: dict[str, list[OodPart]],
+    judge: Judge, tested: Samples | Scored, ood: dict[str, list[OodPart]]
 ) -> tuple[dict[str, Any], Batch]:
-    """Return the contents of metrics.json and of scores.npz. `inside` is the judged test set."""
-    verdict, labels, unknown = judge.scorer.verdict, test.labels, None
+    """Return the contents of metrics.json and of scores.npz, for a test set or left-out values."""
+    if isinstance(tested, Scored):
+        test, inside = tested.samples, judge.left_out(tested)
+    else:
+        test, inside = tested, judge(tested, "test")
+    model, class_names = judge.model, judge.model.description.class_names
+    verdict, labels, unknown = model.scorer.verdict, test.labels, None
     figures = _test_figures(judge, inside, test, class_names)
     figures |= {"ood": {}, "ood_parts": {}, "joined_misclassification": {}}
     stored = {"test/label": labels} | _stored("test", inside, verdict)
@@ -172,7 +175,7 @@ def evaluate(
         stored["test/nearest"] = inside["nearest"]
     shared = [*_PER_IMAGE, "evidence", "doubt", *(SCORE + name for name in scores_in(inside))]
     shared += [MAP] if MAP in inside else []
-    defective = {}
+    strays = {}
     for name, parts in (item for item in ood.items() if item[1]):
         batches = [judge(part.load(), f"{name} {part.name}".strip()) for part in parts]
         by_part = {
@@ -194,7 +197,6 @@ def evaluate(
         stored |= _stored(name, outside, verdict)
         unknown = outside if name == UNSEEN else unknown
         if not parts[0].name:
-            defective[name] = Judged(parts[0].samples, outside)
-    if MAP in inside:
-        figures["inspection"] = inspected(verdict, Judged(test, inside), defective)
+            strays[name] = Judged(parts[0].samples, outside)
+    figures |= model.kind.figures(model, Judged(test, inside), strays)
     return figures | promises.checked(verdict, inside, test, class_names, unknown), stored

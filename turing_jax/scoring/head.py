@@ -9,10 +9,10 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from turing_jax.config import Config
-from turing_jax.data.dataset import Dataset
 from turing_jax.data.images import Images
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.samples import Samples
+from turing_jax.data.splitting import Dataset
 from turing_jax.errors import TuringError
 from turing_jax.posthoc.outliers import far_out
 from turing_jax.posthoc.verdict import HEAD_OUTPUTS, CalibrationSet, HeadOutputs, Verdict
@@ -72,7 +72,6 @@ class Head(nnx.Module):
     gates: tuple[float, ...]  # for each but the last
     offers: tuple[str, ...]  # to detectors
     reported: tuple[str, ...] = ()  # further outputs that an evaluation reads
-    words: tuple[str, ...] = ()  # in place of a class's name: for passed, and for flagged
 
     def __call__(self, x: Any) -> dict[str, Any]:
         """Return the `HeadOutputs`, own scores and inputs for detectors, with the batch first."""

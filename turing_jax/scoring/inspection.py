@@ -7,6 +7,7 @@ import numpy as np
 
 from turing_jax import metrics
 from turing_jax.data.ood import UNSEEN
+from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.data.true_masks import read_mask
 from turing_jax.posthoc import conformal
@@ -24,7 +25,10 @@ class Judged(NamedTuple):
 
 
 def pixel_figures(
-    good: Judged, defective: list[Judged], enlarge: Callable[..., np.ndarray] = enlarged
+    good: Judged,
+    defective: list[Judged],
+    reader: Reader,
+    enlarge: Callable[..., np.ndarray] = enlarged,
 ) -> dict[str, float] | None:
     """Over the good pictures, and the defective ones that have a mask."""
     pictures = [(good, row, "") for row in range(len(good.samples))]
@@ -35,12 +39,14 @@ def pixel_figures(
     grids = np.array([each.outputs[MAP][row] for each, row, _ in pictures])
     counts = PixelCounts(grids.min(), grids.max())
     for grid, ((samples, _), row, mask) in zip(grids, pictures, strict=True):
-        heat = enlarge(grid, samples.own_size(row), samples.images.image_shape)
+        heat = enlarge(grid, samples.own_size(row), reader)
         counts.add(heat, read_mask(mask) if mask else np.zeros(heat.shape, bool))
     return counts.figures() | {"masks": len(pictures) - len(good.samples)}
 
 
-def inspected(verdict: Verdict, good: Judged, sets: dict[str, Judged]) -> dict[str, Any]:
+def inspected(
+    verdict: Verdict, reader: Reader, good: Judged, sets: dict[str, Judged]
+) -> dict[str, Any]:
     """A defect's kind is its label; in a set that was given apart, that set's name."""
     held, defective = verdict.calibration_size, list(sets.values())
     kinds, p_values, scores = list[str](), list[float](), list[float]()
@@ -68,5 +74,5 @@ def inspected(verdict: Verdict, good: Judged, sets: dict[str, Judged]) -> dict[s
         "kinds": {kind: {"images": len(c), "caught": int(c.sum())} for kind, c in of_kind.items()},
         "rates": [counts(rate) for rate in sorted(rates)],
         "auroc": detection.get("auroc"),
-        "pixels": pixel_figures(good, defective),
+        "pixels": pixel_figures(good, defective, reader),
     }

@@ -67,7 +67,6 @@ class Patches(Head):
 
     array_keys = stored_as("picture", "patches")
     sources, offers, reported = ("picture", "patches"), RAW_OUTPUTS, (MAP,)
-    words = ("ok", "defective")
 
     def __init__(
         self, description: Description, grid: tuple[int, int], token_shape: tuple[int, int]

@@ -6,24 +6,18 @@ from typing import Any
 import jax
 from flax import nnx
 
-from turing_jax.config import PATCHES, SOLVED, Config
-from turing_jax.data.dataset import Dataset
+from turing_jax.config import Config
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import limit
-from turing_jax.data.vectors import Vectors
-from turing_jax.methods.base import Method
+from turing_jax.data.splitting import Dataset
 from turing_jax.models.state import stored_as
 from turing_jax.posthoc.detectors import applicable
 from turing_jax.posthoc.detectors.base import Setup
 from turing_jax.posthoc.verdict import SCORE, HeadOutputs, Verdict
 from turing_jax.scoring.description import Description
-from turing_jax.scoring.encoder import Encode, Encoder, FrozenBackbone
+from turing_jax.scoring.encoder import Encode, Encoder
 from turing_jax.scoring.head import DETECTORS_INPUT, Fitting, Head, Scored
-from turing_jax.scoring.network import Network
 from turing_jax.scoring.panel import Panel
-from turing_jax.scoring.patch_tokens import PatchTokens
-from turing_jax.scoring.patches import Patches
-from turing_jax.scoring.solved import Solved
 
 
 class Scorer(nnx.Module):
@@ -31,6 +25,20 @@ class Scorer(nnx.Module):
 
     def __init__(self, encoder: Encoder, head: Head, verdict: Verdict, detectors: Panel) -> None:
         self.encoder, self.head, self.verdict, self.detectors = encoder, head, verdict, detectors
+
+    @classmethod
+    def of(
+        cls,
+        description: Description,
+        encoder: Encoder,
+        head: Head,
+        detectors: Iterable[str] | None = None,
+    ) -> "Scorer":
+        """Without `detectors`, it has those that the config asks for."""
+        posthoc = description.config.posthoc
+        names = applicable(posthoc.detectors, head.offers) if detectors is None else detectors
+        panel = Panel(Setup(len(description.class_names), posthoc.neighbours), names)
+        return cls(encoder, head, Verdict(head.sources, head.gates, description.constants), panel)
 
     @property
     def score_names(self) -> tuple[str, ...]:
@@ -59,32 +67,6 @@ class Scorer(nnx.Module):
     ) -> tuple[Samples, Scored | None]:
         """Fill in the head, the detectors and the verdict. Return what `Head.fit` does."""
         return self.head.fit(Fitting(dataset, config, encode, self.detectors, self.verdict))
-
-
-def build_scorer(
-    description: Description,
-    backbone: nnx.Module | None = None,
-    method: Method | None = None,
-    detectors: Iterable[str] | None = None,
-) -> Scorer:
-    """The one place that tells the kinds of model apart. Its arrays are yet to be filled."""
-    config, reader, encoder = description.config, description.reader, Encoder()
-    head: Head
-    if config.method == PATCHES:
-        encoder = PatchTokens(description)
-        head = Patches(description, encoder.grid, encoder.token_shape)
-    elif config.method != SOLVED:
-        head = Network(method or description.build_method(backbone), description)
-    elif isinstance(reader, Vectors):
-        names = tuple(f"exit{number + 1}" for number in range(len(reader.sizes)))
-        head = Solved(description, tuple((1, size) for size in reader.sizes), names, normed=False)
-    else:
-        encoder = FrozenBackbone(description, backbone)
-        head = Solved(description, encoder.shapes, encoder.stage_names, normed=True)
-    if detectors is None:
-        detectors = applicable(config.posthoc.detectors, head.offers)
-    panel = Panel(Setup(len(description.class_names), config.posthoc.neighbours), detectors)
-    return Scorer(encoder, head, Verdict(head.sources, head.gates, description.constants), panel)
 
 
 def scores_in(outputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -92,7 +92,7 @@ class Pile:
                         row,
                         found["features"][at],
                         found["nearest"][at].tolist() if self.root and "nearest" in found else [],
-                        found[MAP][at] if model.has_maps else None,
+                        found[MAP][at] if MAP in found else None,
                     )
                 bar.update(len(chunk))
 
@@ -136,7 +136,7 @@ class Pile:
             for rank in (ranks if ranks[1:] else ())
         ]
         verdict = {name: row[name] for name in ("flagged", "p_value", "reason")}
-        label = str(row["prediction"]) or "".join(self.model.scorer.head.words[:1])
+        label = str(row["prediction"]) or str(self.model.answers[0])
         return (
             about
             | verdict

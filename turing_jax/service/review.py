@@ -35,7 +35,7 @@ class Decision(BaseModel):
 class Review:
     def __init__(self, pile: Pile, log: DecisionLog) -> None:
         self.pile, self.log = pile, log
-        self.own = list(pile.model.scorer.head.words) or list(map(str, pile.model.class_names))
+        self.own = list(map(str, pile.model.answers))
 
     def card(self, key: str) -> Card:
         if key not in self.pile.cards:

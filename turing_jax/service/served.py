@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 
 from turing_jax.data.formats import FileBytes
 from turing_jax.data.images import Images
-from turing_jax.data.limits import MOST_PIXELS
 from turing_jax.data.readers import Pictures
+from turing_jax.data.rules import MOST_PIXELS
 from turing_jax.data.samples import Samples
 from turing_jax.deploy.decisions import Thresholds, thresholds
 from turing_jax.deploy.model import SMALL_BATCHES, Model
@@ -82,7 +82,7 @@ class Served:
         model, rates = self.model, (self.limits.false_alarm_rate, *self.rates[1:])
         return {
             "model": model.id,
-            "classes": list(model.scorer.head.words) or model.class_names,
+            "classes": model.answers,
             "input": {"kind": self.reader.input_name, "shape": self.reader.shape},
             "maps": model.has_maps,
             "calibration_images": model.scorer.verdict.calibration_size,
@@ -140,7 +140,9 @@ class Served:
             columns = columns_of(verdicts, model.class_names, options.explain, options.top)
             if options.maps:
                 with _AT_FULL_SIZE:
-                    columns |= self._drawn(located(verdicts, found, samples, limits), own)
+                    columns |= self._drawn(
+                        located(verdicts, found, samples, limits, self.reader), own
+                    )
             rows = list(rows_of(columns, flat=False))
             answer.rows.extend(rows)
             answer.doubtful.extend(

@@ -51,7 +51,7 @@ def mapped(pile: Pile, card: Card) -> Response:
     if card.grid is None:
         raise TuringError("this model has no maps")
     picture = pile.reader.whole(_as_judged(card))
-    heat = defect_maps.enlarged(card.grid, (picture.height, picture.width), pile.reader.shape)
+    heat = defect_maps.enlarged(card.grid, (picture.height, picture.width), pile.reader)
     mask = defect_maps.marked(heat, card.row["flagged"], pile.limits.score_above)
     return _sent(overlaid(picture, heat, defect_maps.boxes(mask, heat)), _LARGE)
 

@@ -1,0 +1,1 @@
+"""What is stored, in terms that do not depend on the code's names."""

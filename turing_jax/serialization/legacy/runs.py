@@ -1,0 +1,191 @@
+"""Runs that began in formats 1 to 7. Those stored no split, so it is worked out as it was then."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from turing_jax.config import Config, override
+from turing_jax.data import identity
+from turing_jax.data.copies import near_copies
+from turing_jax.data.dataset import dataset_of, read_parts
+from turing_jax.data.exported import without_blanks
+from turing_jax.data.files import ENDINGS, find_pictures
+from turing_jax.data.folders import Folder, class_then_split, guessed_roles, subfolders
+from turing_jax.data.formats import container_of, open_file
+from turing_jax.data.images import Images
+from turing_jax.data.label_tables import read_table
+from turing_jax.data.listing import Hints, Listing
+from turing_jax.data.pictures import picture_of
+from turing_jax.data.roles import EXACT, suggested_by
+from turing_jax.data.rules import Rules
+from turing_jax.data.samples import Samples, Source
+from turing_jax.data.sources import is_listed
+from turing_jax.data.splitting import Dataset, Parts, Splitter
+from turing_jax.grouping import connected, firsts, grouped_by, merged
+from turing_jax.kinds import kind_of
+from turing_jax.models.backbones import BACKBONES
+from turing_jax.runtime.process import note
+from turing_jax.serialization.legacy.models import completed, rules_of
+
+_LAST = 7
+_MOST_SEARCHED_FOR_COPIES = 100_000  # up to format 6
+
+
+def first_format(record: dict[str, Any]) -> int | None:
+    """That in which the run of this config.json began, if it is one of these."""
+    version = record.get("started_with_format", record.get("format_version", _LAST + 1))
+    return version if version <= _LAST else None
+
+
+def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
+    """config.json, with all that the present format always has."""
+    if (version := first_format(record)) is None:
+        return record
+    record = completed(record, record["format_version"]) | {"started_with_format": version}
+    if version >= 3 and record["model"]["pretrained"] and not record.get("backbone_moments"):
+        row = BACKBONES[record["model"]["backbone"]]
+        record["backbone_moments"] = row.mean, row.std
+    return record
+
+
+def with_its_flips(config: Config, record: dict[str, Any], folder: Path) -> Config:
+    """Recipes that flipped before format 4 no longer do, and their runs still go on."""
+    if config.data.flip or first_format(record) not in (1, 2, 3) or not record["data"]["flip"]:
+        return config
+    note(f"{folder} was started with data.flip=true, and goes on with it")
+    return override(config, {"data.flip": True})
+
+
+def _is_unnamed_dicom(path: Path) -> bool:
+    with open_file(str(path)) as file:
+        return container_of(file) == "DICOM"
+
+
+def _listing(config: Config, version: int) -> Listing:
+    """Up to format 3: no masks, frames or tables in a folder, and each spelling a class of its own.
+
+    Up to format 2, a picture needed a known ending, and a split's folder its exact word.
+    """
+    if not (root := Path(config.data.name).expanduser()).is_dir():
+        return without_blanks(read_table(root, Hints.of(config)))
+    folder = Folder(root)
+    found = (Path(path) for path in find_pictures(root))
+    folder.remarks, folder.pictures = (
+        [],
+        [
+            path.relative_to(root).parts
+            for path in found
+            if path.name.lower().endswith(ENDINGS) or (version == 3 and not _is_unnamed_dicom(path))
+        ],
+    )
+    if version == 3:
+        return Listing(folder.splits(config.data.layout, set()), root, folder.remarks)
+    _, tree = folder.top(set())
+    exact = {name: tree[name] for name in tree if (s := suggested_by(name)) and s.match == EXACT}
+    is_split = any(map(subfolders, exact.values())) and not class_then_split(tree)
+    return Listing(folder.by_roles(guessed_roles(exact, root) if is_split else {}, set()), root)
+
+
+def _pattern(pixels: np.ndarray) -> np.ndarray:
+    small = picture_of(pixels, Rules(**rules_of(3))).resize((16, 16), Image.Resampling.BILINEAR)
+    pattern = np.asarray(small, np.float32).reshape(256, -1)
+    pattern -= pattern.mean(0)
+    return pattern.ravel() / (np.linalg.norm(pattern) + 1e-6)
+
+
+def _copies_of_format_3(parts: list[Samples]) -> np.ndarray:
+    """As that release found them, to the last number, or its runs would get other splits."""
+    from sklearn.neighbors import NearestNeighbors
+
+    if len({part.images.pixels.shape[1:] for part in parts}) == 1:
+        parts = [Samples(Images(part.images.pixels), part.labels) for part in parts]
+    whole = sum(parts[1:], parts[0])
+    exact, labels = grouped_by(whole.hashes.tolist()), whole.labels
+    rows = firsts(exact)
+    if min(whole.images.shape[1:3]) < 16 or len(exact) > _MOST_SEARCHED_FOR_COPIES or len(rows) < 3:
+        return exact
+    x = np.stack([_pattern(whole.images[row]) for row in rows])
+    x = x @ np.random.default_rng(0).standard_normal((x.shape[1], 96), np.float32) / 96**0.5
+    search = NearestNeighbors(n_neighbors=min(17, len(rows)), algorithm="brute")
+    distances, neighbours = search.fit(x).kneighbors(x)
+    before_gap = (distances[:, 1:-1] < 0.4 * distances[:, 2:]) & (distances[:, 1:-1] < 0.2)
+    own, rank = np.nonzero(np.cumsum(before_gap[:, ::-1], axis=1)[:, ::-1])
+    starts, ends = rows[np.r_[own, own]], rows[neighbours[np.r_[own, own], np.r_[rank, rank + 1]]]
+    same = labels[starts] == labels[ends]
+    near = connected(len(exact), starts[same], ends[same])
+    _, label, class_sizes = np.unique(labels[rows], return_inverse=True, return_counts=True)
+    most = rows[2 * np.bincount(near[rows])[near[rows]] > class_sizes[label]]
+    near[most] = most
+    return merged(near, exact)
+
+
+def _among_all_pairs(x: np.ndarray, labels: np.ndarray, farthest: float) -> np.ndarray:
+    too_many = len(x) > _MOST_SEARCHED_FOR_COPIES
+    return np.arange(len(x)) if too_many else near_copies(x, labels, farthest, all_pairs=True)
+
+
+class _Splitter(Splitter):
+    """Each method says up to which format it differed from today's."""
+
+    def __init__(self, parts: Parts, version: int) -> None:
+        self.version = version
+        super().__init__(parts)
+        self.limit_seed = 0 if version <= 4 else self.seed
+
+    def identify(self) -> tuple[Samples, np.ndarray]:
+        parts, count = self.parts, len(self.parts.pool)
+        if parts.published or self.version == 7:
+            return super().identify()
+        if self.version >= 4:
+            pool, alike = identity.identified(
+                parts.pool, parts.reader, parts.grouper, _among_all_pairs
+            )
+            return pool, identity.contradicted(pool, alike)
+        copies = groups = np.arange(count)
+        if self.version == 3:
+            labelled = [each for each in (parts.train, parts.val, parts.test) if each]
+            copies = _copies_of_format_3(labelled)
+            groups = merged(
+                copies, grouped_by(g for each in labelled for g in each.groups.tolist())
+            )
+        return parts.pool.but(copies=copies[:count], groups=groups[:count]), np.zeros(count, bool)
+
+    def shuffled(self, holdout: np.ndarray) -> np.ndarray:
+        as_drawn = self.version <= 2 and not (self.parts.stratified or self.parts.val)
+        return holdout if as_drawn else super().shuffled(holdout)
+
+    def shared_with(self, train: np.ndarray, holdout: np.ndarray) -> np.ndarray:
+        return super().shared_with(train, holdout) & (self.version > 3)
+
+    def seen_among_ordinary(self, fitted: np.ndarray) -> np.ndarray:
+        return super().seen_among_ordinary(fitted) & (self.version > 3)
+
+
+def dataset_by_format(config: Config, source: Source | Listing | None, version: int) -> Dataset:
+    given = source
+    if version <= 3 and source is None and is_listed(config.data.name):
+        given = _listing(config, version)
+        note(given.describe())
+    elif version <= 3 and isinstance(source, Listing):
+        given = replace(source, survey=None)  # which was made by today's rules
+    parts = read_parts(config, given, rules=Rules(**rules_of(version)))
+    if version <= 2:
+        parts = replace(parts, ordinary=parts.ordinary.select(slice(0)))
+    return dataset_of(parts, kind_of(config).split(_Splitter(parts, version)))
+
+
+def resumed_dataset(
+    config: Config, source: Source | Listing | None, record: dict[str, Any]
+) -> tuple[Dataset, str]:
+    """Also return the digest that the run knows it by.
+
+    Formats 1 and 2 are read by the rules of 2, but may have taken their digest by those of 1.
+    """
+    version = max(2, record["started_with_format"])
+    dataset = dataset_by_format(config, source, version)
+    if version == 2 and dataset.digest != record["data_sha256"]:
+        return dataset, dataset_by_format(config, source, 1).digest
+    return dataset, dataset.digest
