@@ -49,13 +49,6 @@ def test_so_do_the_paths_for_newer_jax(stride, monkeypatch):
     assert_same_derivatives((6, 8, 6, 5), 3, stride)
 
 
-def test_winograd_matches_jax_to_second_order(monkeypatch):
-    monkeypatch.setattr(convolution, "_OLD_XLA", True)
-    monkeypatch.setattr(convolution, "_CHUNK_PIXELS", 50)
-    monkeypatch.setattr(convolution, "_winograd_wins", lambda *_, **__: True)
-    assert_same_derivatives((4, 8, 6, 5), 3, 1)
-
-
 def assert_same_derivatives(shape, size, stride):
     x, kernel = normal(*shape), 0.1 * normal(size, size, shape[-1], 4)
 

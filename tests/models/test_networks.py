@@ -11,12 +11,11 @@ from turing_jax.config import load_config, override
 from turing_jax.data.readers import Pictures
 from turing_jax.models.backbones import check_backbone
 from turing_jax.models.convolution import plain_convolve
-from turing_jax.models.exits import Exit, default_positions
-from turing_jax.models.gp import GaussianProcess
+from turing_jax.models.exits import default_positions
 from turing_jax.models.layers import BatchNorm, ConvNorm, fold
 from turing_jax.models.pretrained import load_pretrained
 from turing_jax.models.resnet import LAYOUTS, Layout, ResNet
-from turing_jax.models.state import get_arrays, prepared, set_mode, variables, with_arrays
+from turing_jax.models.state import get_arrays, set_mode, with_arrays
 from turing_jax.models.weight_files import read_weights
 from turing_jax.scoring.description import Description
 
@@ -143,21 +142,6 @@ def test_folding_changes_no_output():
     fold(network)
     assert all(layer.norm is None for layer in layers_of(network))
     np.testing.assert_allclose(run(network, x), expected, atol=1e-5)
-
-
-def test_merging_an_exit_changes_no_output_and_spares_the_original():
-    rng, settings = RNG(0), tiny({}).gp.to_dict() | {"projection": 4}
-    branch = Exit((8, 8, 3), 8, lambda inputs: GaussianProcess(inputs, 3, rng, **settings), rng)
-    set_mode(branch, training=False)
-    for variable in variables(branch.norm).values():
-        variable.set_value(rng.uniform(0.5, 2, 8).astype(np.float32))
-    branch.linear.bias.set_value(rng.standard_normal(8, np.float32))
-    merged, x = prepared(branch), rng.standard_normal((5, 8, 8, 3), np.float32)
-
-    run = nnx.jit(lambda branch: branch(x).logits)
-    np.testing.assert_allclose(run(merged), run(branch), atol=1e-5)
-    assert get_arrays(merged)["linear/rows"].shape == (4, 48)
-    assert get_arrays(branch)["linear/kernel"].shape == (48, 8)
 
 
 def test_rematerialisation_changes_no_gradient_or_statistic():

@@ -10,25 +10,6 @@ pytestmark = pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc", reason="other allocators are left alone"
 )
 
-GAPS = """
-import ctypes
-from turing_jax.runtime.heap import gaps_filled
-
-libc = ctypes.CDLL(None)
-libc.malloc.restype, libc.free.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
-blocks = [libc.malloc(8000) for _ in range(2000)]
-for block in blocks[::2]:
-    libc.free(block)
-gaps = set(blocks[::2])
-
-def taken_from_gaps():
-    return sum(libc.malloc(8000) in gaps for _ in range(100))
-
-before = taken_from_gaps()
-with gaps_filled():
-    during = taken_from_gaps()
-print(before, during, taken_from_gaps())
-"""
 
 CROWDING = """
 from turing_jax.runtime import heap
@@ -59,31 +40,6 @@ for size in range(SIZE, SIZE + 6000, 1000):  # each just too large for the hole 
 print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1000)
 """
 
-UNFORESEEN = """
-import ctypes, sys
-from turing_jax.runtime import heap
-
-SIZE, PIECE = 400_000_000, 10_000_000
-heap.keep_freed_memory()
-libc, scratch = heap._libc(), heap.Scratch(SIZE, 1)
-block, releases, release = 0, [], heap.release
-heap.release = lambda: releases.append(release())
-
-def fill():
-    for start in range(block, block + SIZE, PIECE):
-        ctypes.memset(start, 1, PIECE)
-        if sys.argv[1] == "checked":
-            scratch.release_if_grown()
-
-for _ in range(3):
-    late, block, lasting = block, libc.malloc(SIZE), libc.malloc(2 * SIZE)
-    libc.free(late)
-    fill()
-releases.clear()
-fill()
-print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1000, len(releases))
-"""
-
 
 def printed_numbers(program, *arguments):
     return map(int, subprocess.check_output([sys.executable, "-c", program, *arguments]).split())
@@ -94,17 +50,6 @@ def test_freed_memory_is_kept_until_the_machine_is_crowded():
     assert roomy - crowded > 150
 
 
-def test_gaps_in_the_heap_are_filled_and_then_given_back():
-    before, during, after = printed_numbers(GAPS)
-    assert before > 50 and during == 0 and after > 50
-
-
 def test_a_block_that_keeps_moving_does_not_leave_its_pages_behind():
     (alone,), (helped,) = printed_numbers(MOVING, "alone"), printed_numbers(MOVING, "make_room")
     assert alone > 250 and helped < 120
-
-
-def test_a_block_freed_late_is_handed_back_and_one_that_stays_is_left_alone():
-    alone, _ = printed_numbers(UNFORESEEN, "alone")
-    checked, releases_while_staying = printed_numbers(UNFORESEEN, "checked")
-    assert alone > 750 and checked < 400 + 300 and releases_while_staying == 0

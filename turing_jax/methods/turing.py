@@ -15,7 +15,7 @@ from turing_jax.models.backbones import backbone_of
 from turing_jax.models.convolution import Maps
 from turing_jax.models.exits import Exit, ExitHead, default_positions
 from turing_jax.models.gp import HeadOutput, LinearHead, Logits
-from turing_jax.models.state import Fitted, get_arrays, prepared, stored_as
+from turing_jax.models.state import Fitted, get_arrays, stored_as
 from turing_jax.posthoc.combination import fit_weights, why_equal
 from turing_jax.posthoc.scores import dempster_shafer, disagreement, mixture
 from turing_jax.posthoc.switches import prediction_switches
@@ -109,7 +109,7 @@ class Turing(Method):
         if not self.stepwise:
             return []
         stages = np.cumsum(self.backbone.work())
-        arrays = (get_arrays(prepared(branch)).values() for branch in (*self.exits, self.head))
+        arrays = (get_arrays(branch).values() for branch in (*self.exits, self.head))
         heads = np.cumsum([sum(a.size for a in each if a.ndim == 2) for each in arrays])
         return [float((stages[self._depth(n)] + own) / stages[-1]) for n, own in enumerate(heads)]
 

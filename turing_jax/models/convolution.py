@@ -14,14 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from turing_jax.models import winograd
 from turing_jax.runtime.devices import on_cpu
 
 Maps = Float[Array, "batch height width channels"]
 Kernel = Float[Array, "size size inputs outputs"]
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
-# Patches and transforms are made for about this many pixels at a time, to stay in cache.
+# Patches are made for about this many pixels at a time, to stay in cache.
 _CHUNK_PIXELS = 1024
 # From JAX 0.12, XLA is as fast at narrow layers and at strides. It stays slow at the rest.
 _OLD_XLA = jax.__version_info__ < (0, 12)
@@ -39,7 +38,7 @@ def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
         return plain_convolve(x, kernel, stride)
     if kernel.shape[0] == 1:
         x, stride = _subsample(x, stride), 1
-    return _undifferentiated(x, kernel, stride)
+    return _forward(x, kernel, stride)
 
 
 def _pointwise(x: Maps, matrix: Array) -> Maps:
@@ -59,14 +58,6 @@ def _subsample(x: Maps, stride: int) -> Maps:
     return tiles[:, :, 0, :, 0]
 
 
-def _winograd_wins(x: Maps, size: int, stride: int, fewest_channels: int) -> bool:
-    """With few channels or few pixels, its transforms cost more than its products save."""
-    batch, height, width, channels = x.shape
-    pixels = batch * height * width
-    fits = (size, stride, height % 2, width % 2) == (3, 1, 0, 0)
-    return fits and channels >= fewest_channels and pixels >= 512 and pixels * channels >= 2**17
-
-
 def _chunk_size(maps: Maps, pixels: int) -> int:
     """The most images that divide the batch and have at most this many pixels."""
     batch, height, width, _ = maps.shape
@@ -78,29 +69,13 @@ def _chunk(maps: Maps, index: Array, size: int) -> Maps:
     return lax.dynamic_slice_in_dim(maps, index * size, size)
 
 
-def _in_chunks(function: Callable[[Maps], Maps], x: Maps) -> Maps:
-    size = _chunk_size(x, 2 * _CHUNK_PIXELS)
-    parts = lax.map(lambda index: function(_chunk(x, index, size)), jnp.arange(len(x) // size))
-    return parts.reshape(len(x), *parts.shape[2:])
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _undifferentiated(x: Maps, kernel: Kernel, stride: int) -> Maps:
-    """Prediction stays plain, so that it compiles quickly and exports as ordinary layers."""
-    return _direct(x, kernel, stride)
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _forward(x: Maps, kernel: Kernel, stride: int) -> Maps:
-    if _winograd_wins(x, len(kernel), stride, fewest_channels=64):
-        return _in_chunks(winograd.convolution(kernel), x)
     return _direct(x, kernel, stride)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _input_gradient(dy: Maps, kernel: Kernel, stride: int, shape: tuple[int, ...]) -> Maps:
-    if _winograd_wins(dy, len(kernel), stride, fewest_channels=64):
-        return _in_chunks(winograd.transposed_convolution(kernel), dy)
     if len(kernel) == 1:
         return _pointwise(dy, kernel[0, 0].T)
     swapped = kernel.swapaxes(2, 3)
@@ -135,8 +110,6 @@ def _weight_gradient(x: Maps, dy: Maps, stride: int, size: int) -> Kernel:
 
     def add(index: Array, total: Kernel) -> Kernel:
         part, dpart = _chunk(x, index, chunk), _chunk(dy, index, chunk)
-        if _winograd_wins(x, size, stride, fewest_channels=128):
-            return total + winograd.weight_gradient(part, dpart)
         if stride == 1 and x.shape[-1] > 4:
             return total + _crossed_product(part, dpart, size)
         return total + _patch_product(part, dpart, stride, size)
@@ -199,7 +172,6 @@ def _saving_inputs(function: jax.custom_vjp) -> Callable[..., Any]:
     return lambda a, b, *static: (function(a, b, *static), (a, b))
 
 
-_undifferentiated.defvjp(_saving_inputs(_forward), _forward_vjp)
 _forward.defvjp(_saving_inputs(_forward), _forward_vjp)
 _input_gradient.defvjp(_saving_inputs(_input_gradient), _input_gradient_vjp)
 _weight_gradient.defvjp(_saving_inputs(_weight_gradient), _weight_gradient_vjp)

@@ -10,7 +10,7 @@ from flax import nnx
 from turing_jax.models.convolution import Maps
 from turing_jax.models.gp import GaussianProcess, HeadOutput, LinearHead
 from turing_jax.models.layers import BatchNorm, Linear
-from turing_jax.models.state import Fixed, Preparable, stored_as
+from turing_jax.models.state import stored_as
 
 ExitHead = GaussianProcess | LinearHead
 
@@ -59,17 +59,7 @@ def mixed_pool(x: Maps, share_of_max: jax.Array, grid: int = 4) -> Maps:
     return share_of_max * largest + (1 - share_of_max) * tiles.mean((2, 4), dtype=jnp.float32)
 
 
-class _Merged(nnx.Module):
-    """A linear layer with a row for each output, which a CPU reads fastest for a single image."""
-
-    def __init__(self, rows: np.ndarray, bias: np.ndarray) -> None:
-        self.rows, self.bias = Fixed(rows), Fixed(bias)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return jnp.einsum("bi,oi->bo", x, self.rows.get_value()) + self.bias.get_value()[None]
-
-
-class Exit(Preparable):
+class Exit(nnx.Module):
     """Pooling, a linear layer, batch norm and a head, all in float32."""
 
     array_keys = stored_as("mix", "linear", "norm", "head")
@@ -91,8 +81,8 @@ class Exit(Preparable):
             like = jax.ShapeDtypeStruct((1, *input_shape), jnp.float32)
             self.pooled_size = jax.eval_shape(pool, like).size
         self.mix = nnx.Param(np.zeros(1, np.float32))
-        self.linear: Linear | _Merged = Linear(self.pooled_size, width, rng)
-        self.norm: BatchNorm | None = nnx.data(BatchNorm(width))
+        self.linear = Linear(self.pooled_size, width, rng)
+        self.norm = BatchNorm(width)
         self.head = make_head(width)
 
     def __call__(self, x: Maps) -> HeadOutput:
@@ -100,24 +90,4 @@ class Exit(Preparable):
         pooled = self.pool(x) if self.pool else mixed_pool(x, share_of_max, self.grid)
         with jax.default_matmul_precision("highest"):
             hidden = self.linear(pooled.reshape(x.shape[0], self.pooled_size))
-        return self.head(self.norm(hidden) if self.norm else hidden)
-
-    def merge(self) -> None:
-        """Make one narrower matrix of the linear layer, the batch norm and the GP's projection."""
-        linear, norm, head = self.linear, self.norm, self.head
-        if not (isinstance(linear, Linear) and norm and isinstance(head, GaussianProcess)):
-            return
-        projection = np.asarray(head.projection.get_value())
-        width, projected = projection.shape
-        if projected > width:
-            return
-        scale, shift = map(
-            np.asarray, norm.affine(norm.mean.get_value(), norm.variance.get_value())
-        )
-        rows = (scale * projection.T) @ np.asarray(linear.kernel.get_value()).T
-        bias = (scale * np.asarray(linear.bias.get_value()) + shift) @ projection
-        self.linear, self.norm = _Merged(rows, bias), None
-        head.projection = Fixed(np.eye(projected, dtype=np.float32))
-
-    def prepare(self) -> None:
-        self.merge()
+        return self.head(self.norm(hidden))

@@ -1,20 +1,16 @@
 """Making glibc's heap suit XLA on a CPU. With any other C library these do nothing."""
 
-import array
-import contextlib
 import ctypes
 import functools
 import mmap
 import os
 import platform
-from collections.abc import Iterator
 from pathlib import Path
 
 _GLIBC = platform.libc_ver()[0] == "glibc"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX, _MADV_HUGEPAGE = -1, -4, -8, 14
-_FILLER_BYTES, _LONG_RUN_BYTES, _MOST_FILLERS = (2**16, 2**13, 2**10), 2**18, 2**20
 _ALIGNMENT_BYTES = 96  # what glibc adds to a request, to align it to 64
-_TOLERATED_BYTES, _LEAST_MARGIN_BYTES = 2**24, 2**28
+_TOLERATED_BYTES = 2**24
 
 
 @functools.cache
@@ -41,33 +37,6 @@ def keep_freed_memory() -> None:
             libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 
-@contextlib.contextmanager
-def gaps_filled() -> Iterator[None]:
-    """Occupy the small gaps in glibc's heap for a while.
-
-    Compiling leaves thousands. A step's many allocations would search them while holding the
-    heap's lock, and the other devices would wait.
-    """
-    if not _GLIBC:
-        yield
-        return
-    libc = _libc()
-    fillers = array.array("Q")
-    # Large ones first, since only the page at which a filler starts has to be in memory.
-    for size in _FILLER_BYTES:
-        fillers.append(libc.malloc(size))
-        # malloc takes the smallest gap that fits, so a long run of neighbours means none is left.
-        run = 0
-        while run < _LONG_RUN_BYTES and len(fillers) < _MOST_FILLERS:
-            fillers.append(libc.malloc(size))
-            run = run + size if abs(fillers[-1] - fillers[-2]) < 2 * size else 0
-    try:
-        yield
-    finally:
-        for address in fillers:
-            libc.free(address)
-
-
 def release() -> None:
     """Hand freed memory back to the system."""
     if _GLIBC:
@@ -89,7 +58,6 @@ class Scratch:
 
     def __init__(self, size: int, count: int) -> None:
         self.size, self.places = size + _ALIGNMENT_BYTES, [0] * count
-        self.needed, self.margin = 0, max(_LEAST_MARGIN_BYTES, size // 8)
 
     def make_room(self) -> None:
         """Call before the program. If its blocks are about to move, give up where they were."""
@@ -106,15 +74,6 @@ class Scratch:
                 _libc().madvise(start, ctypes.c_size_t(self.size), _MADV_HUGEPAGE)
         for place in places:
             _libc().free(place)
-
-    def release_if_grown(self) -> None:
-        """Call often while the program runs, for the moves that `make_room` cannot foresee.
-
-        A device frees its block a moment after its results are ready, so possibly too late for it.
-        """
-        if _GLIBC and _resident_bytes() > self.needed + self.margin:
-            release()
-            self.needed = max(self.needed, _resident_bytes())
 
 
 @functools.cache

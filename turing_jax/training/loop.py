@@ -5,11 +5,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from turing_jax.config import Config
@@ -20,7 +22,6 @@ from turing_jax.runtime import heap
 from turing_jax.runtime.devices import is_writer, largest_over_processes, on_cpu, replicate, to_host
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
-from turing_jax.training.memory import in_little_memory
 from turing_jax.training.optimiser import make_optimiser
 from turing_jax.training.step import Trainable, TrainState, initial_state, make_step
 
@@ -89,6 +90,26 @@ def _deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _in_little_memory(step: Any, mesh: Mesh) -> Callable[..., Any]:
+    """Return a function that does what the jitted `step` does, and keeps a CPU's heap compact."""
+    scratch: heap.Scratch | None = None
+
+    def run(*arguments: Any) -> Any:
+        nonlocal scratch
+        if scratch is None:
+            # Compiled apart, so that the compiler's memory is gone before the step's is needed.
+            needs = step.lower(*arguments).compile().memory_analysis()
+            scratch = heap.Scratch(needs.temp_size_in_bytes, len(mesh.local_devices))
+            heap.release()
+        # Until every device is done, the last step still holds its blocks.
+        jax.block_until_ready(arguments)
+        heap.release_if_crowded()
+        scratch.make_room()
+        return step(*arguments)
+
+    return run if on_cpu() else step
 
 
 class _Progress:
@@ -167,7 +188,9 @@ def train(
     watcher.start(history.rows)
     if step < feed.total_steps:
         history.rows = np.pad(history.rows, [(0, feed.total_steps - step), (0, 0)])
-        run = make_step(model, optimiser, augment, config.seed, feed.mesh)
+        run = _in_little_memory(
+            make_step(model, optimiser, augment, config.seed, feed.mesh), feed.mesh
+        )
         state = replicate(state, feed.mesh)
         bar = tqdm(
             total=feed.total_steps,
@@ -180,7 +203,7 @@ def train(
         progress = _Progress(history, step, feed, bar)
         every = config.train.checkpoint_every
         agree_every = 1 if jax.process_count() == 1 else _DISPATCHES_PER_AGREEMENT
-        with bar, _deferred_signals() as signals, in_little_memory(run, feed.mesh) as run:
+        with bar, _deferred_signals() as signals:
             for dispatch, (images, labels) in enumerate(feed.blocks(step)):
                 state, rows = run(state, images, labels)
                 progress.pending.append(rows)
