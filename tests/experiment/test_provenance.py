@@ -1,6 +1,7 @@
 """A run knows which code made its figures."""
 
 import json
+import linecache
 import subprocess
 import sys
 from importlib import metadata
@@ -32,7 +33,10 @@ CONFIG = tiny({"posthoc.detectors": "mine"})
 
 
 def install(source, monkeypatch):
-    exec(source, names := {"__name__": "notebook"})
+    """As a notebook runs a cell, whose source it leaves with `linecache`."""
+    cell = f"<cell {hash(source)}>"
+    monkeypatch.setitem(linecache.cache, cell, (len(source), None, source.splitlines(True), cell))
+    exec(compile(source, cell, "exec"), names := {"__name__": "notebook"})
     monkeypatch.setitem(DETECTORS, "mine", names["Mine"])
     return provenance.code_record(CONFIG)["outside_sha256"]["mine"]
 
@@ -58,14 +62,15 @@ def test_an_edit_to_anything_that_it_uses_changes_the_digest(old, new, monkeypat
 
 
 @pytest.mark.slow
-def test_another_process_finds_the_same_digest(monkeypatch):
+def test_another_process_finds_the_same_digest(monkeypatch, tmp_path):
     (method,) = [code for code in documented("architecture.md") if "(Method)" in code]
     script = f"{MINE}\n{method}\nfrom turing_jax.experiment.provenance import _essence\n"
     script += "print(_essence([Mine, Smoothed], set()))"
     printed = set()
     for seed in "12":
         monkeypatch.setenv("PYTHONHASHSEED", seed)
-        printed.add(subprocess.check_output([sys.executable, "-c", "\n" * int(seed) + script]))
+        (tmp_path / "mine.py").write_text("\n" * int(seed) + script)
+        printed.add(subprocess.check_output([sys.executable, tmp_path / "mine.py"]))
     assert len(printed) == 1 and b"log_softmax" in printed.pop()
 
 
@@ -88,3 +93,9 @@ def test_an_edited_method_keeps_its_weights_and_says_so(run_copy, monkeypatch):
     )
     with pytest.warns(UserWarning, match="the code of turing has changed"):
         experiment.run(tiny(), run_copy)
+
+
+def test_code_without_a_source_never_passes_for_unchanged(monkeypatch):
+    exec(MINE, names := {"__name__": "prompt"})
+    monkeypatch.setitem(DETECTORS, "mine", names["Mine"])
+    assert provenance.code_record(CONFIG) != provenance.code_record(CONFIG)

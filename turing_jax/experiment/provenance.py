@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import inspect
+import secrets
 import subprocess
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -34,51 +34,27 @@ def _package() -> dict[str, str]:
     return {"version": metadata.version("turing-jax"), "commit": commit, "package_sha256": files}
 
 
-def _file_of(module: str | None) -> Path | None:
-    name = getattr(sys.modules.get(module or ""), "__file__", None)
-    return Path(name).resolve() if name else None
-
-
-def _is_library(value: Any) -> bool:
-    """Whether it belongs to this package, to Python, or to an installed one."""
-    module = value.__name__ if inspect.ismodule(value) else value.__module__
-    if (path := _file_of(module)) is None:  # built in, or defined in a notebook
-        return getattr(sys.modules.get(module or ""), value.__name__, None) is value and (
-            module in sys.builtin_module_names
-        )
+def _is_library(module: str | None) -> bool:
+    """Whether it is of this package, of Python, or of an installed one. A notebook's is none."""
+    if not (file := getattr(sys.modules.get(module or ""), "__file__", None)):
+        return module in sys.builtin_module_names
+    path, homes = Path(file).resolve(), (_PACKAGE, Path(sysconfig.get_path("stdlib")).resolve())
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    homes = _PACKAGE, Path(sysconfig.get_path("stdlib")).resolve()
     return bool(installed) or any(map(path.is_relative_to, homes))
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in filter(inspect.iscode, code.co_consts):
-        yield from _codes(constant)
-
-
-def _function(function: types.FunctionType, seen: set[int]) -> Any:
-    codes = list(_codes(function.__code__))
-    bodies = [(code.co_code, code.co_names, code.co_consts) for code in codes]
-    used = {name: function.__globals__.get(name) for code in codes for name in code.co_names}
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    return _essence([bodies, used, cells, function.__defaults__, function.__kwdefaults__], seen)
-
-
-def _class(kind: type, seen: set[int]) -> Any:
-    members = {name: value for name, value in vars(kind).items() if _decides(name, value)}
-    return _essence([kind.__bases__, members], seen)
-
-
-def _decides(name: str, value: Any) -> bool:
-    """Python's and Flax's own entries in a class hold line numbers and addresses."""
-    return inspect.isfunction(value) or not name.startswith(("__", "_abc_", "_pytree__"))
+def _source(code: Any) -> str:
+    """Python keeps none for what was typed at its prompt, which then always counts as changed."""
+    try:
+        return inspect.getsource(code)
+    except (OSError, TypeError):
+        return secrets.token_hex()
 
 
 def _essence(value: Any, seen: set[int]) -> Any:
-    """Plain values that change when the code does, or anything of the user's that it refers to.
+    """Plain values that change when its source does, or anything of the user's that it names.
 
-    It is the code as loaded, so a notebook's counts too, and a script's other lines do not.
+    A script's other lines have no part in them.
     """
     if isinstance(value, _PLAIN):
         return value
@@ -93,14 +69,35 @@ def _essence(value: Any, seen: set[int]) -> Any:
         return _essence([value.func, value.args, value.keywords], seen)
     value = value.fget if isinstance(value, property) else getattr(value, "__wrapped__", value)
     if inspect.ismodule(value):
-        path = _file_of(value.__name__)
-        return sha256(path) if path and not _is_library(value) else value.__name__
+        return value.__name__ if _is_library(value.__name__) else _source(value)
     if not (inspect.isfunction(value) or inspect.isclass(value)):
         return type(value).__name__
-    if id(value) in seen or _is_library(value):
+    if id(value) in seen or _is_library(value.__module__):
         return value.__qualname__
     seen.add(id(value))
     return _class(value, seen) if inspect.isclass(value) else _function(value, seen)
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*map(_names_in, filter(inspect.iscode, code.co_consts)))
+
+
+def _function(function: types.FunctionType, seen: set[int]) -> Any:
+    named = {word: function.__globals__.get(word) for word in _names_in(function.__code__)}
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    defaults = function.__defaults__, function.__kwdefaults__
+    return _essence([_source(function), named, cells, defaults], seen)
+
+
+def _class(kind: type, seen: set[int]) -> Any:
+    """Member by member, since Python cannot find the source of a class in a notebook."""
+    members = {
+        name: value
+        for name, value in vars(kind).items()
+        # Python's and Flax's own entries hold line numbers and addresses.
+        if inspect.isfunction(value) or not name.startswith(("__", "_abc_", "_pytree__"))
+    }
+    return _essence([kind.__bases__, members], seen)
 
 
 def code_record(config: Config) -> dict[str, Any]:
