@@ -7,6 +7,7 @@ With labels (class folders or a table), its probabilities and guarantees are res
 
 from pathlib import Path
 
+from turing_jax.deploy.outputs import may_replace
 from turing_jax.errors import TuringError
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.process import Parser, tune
@@ -31,7 +32,7 @@ def main(arguments: list[str]) -> None:
         raise TuringError("--output is the old model; choose another folder")
     check_target(output)
     listed = Path(f"{output.resolve()}.set_aside.csv")
-    if listed.exists() and not listed.read_bytes().startswith(as_csv(Ledger().table()).encode()):
+    if not may_replace(listed, as_csv(Ledger().table())):
         raise TuringError(f"{listed} is not a list of ours; move it away, or choose another folder")
     site = load(flags.model).calibrate(flags.images if flags.images[1:] else flags.images[0])
     site.save(output)

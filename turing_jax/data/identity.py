@@ -48,7 +48,7 @@ def _patients(samples: Samples, _: list[str]) -> list[str]:
 
 def choose_grouper(samples: Samples, classes: list[str]) -> Grouper:
     """The groups that the user named; or else patients or subfolders, if there are enough."""
-    # Fewer than two for each class would be the classes' own folders under other names.
+    # With one subfolder a class, they would be the classes' own folders under other names.
     fewest = max(FEWEST_SUBFOLDERS, 2 * len(set(samples.labels)))
     guesses = {"patients": (_patients, _FEWEST_PATIENTS), "subfolders": (_subfolders, fewest)}
     for what, (guess, enough) in guesses.items():

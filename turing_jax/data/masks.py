@@ -15,6 +15,8 @@ _ENDING = re.compile(r"(?i)[_.-](masks?|gt|labels?|seg|segmentation)(_?[0-9]+)?$
 _FOLDER = re.compile(r"(?i)(.*[_ -])?(masks?|gt|labels?|annotations?|segmentations?)")
 _TRUTH = re.compile(r"(?i)(.*[_ -])?ground[_ -]?truths?")
 _IMAGES = re.compile(r"(?i)(.*[_ -])?(images?|imgs?)")
+_NEARLY_ALL = 0.9  # of a mask's pixels, and of a folder's files
+_FEW_COLOURS, _LOOKED_AT = 8, 5
 
 
 def _is_painted(path: Path) -> bool:
@@ -23,7 +25,7 @@ def _is_painted(path: Path) -> bool:
         grey = np.asarray(read_picture(path, least_side=64).convert("L"))
     except TuringError:
         return False
-    return np.sort(np.bincount(grey.ravel()))[-8:].sum() >= 0.9 * grey.size
+    return np.sort(np.bincount(grey.ravel()))[-_FEW_COLOURS:].sum() >= _NEARLY_ALL * grey.size
 
 
 def unmasked_stem(stem: str) -> str:
@@ -56,8 +58,8 @@ def masks_among(root: Path, pictures: list[PathParts]) -> set[PathParts]:
         """A class may be called masks too, so both its names and its looks must say otherwise."""
         homes = (stems[unmasked_stem(_stem(parts))] for parts in inside)
         paired = [any(home[: len(folder)] != folder for home in each) for each in homes]
-        return sum(paired) > 0.9 * len(paired) and all(
-            _is_painted(root.joinpath(*p)) for p in inside[:5]
+        return sum(paired) > _NEARLY_ALL * len(paired) and all(
+            _is_painted(root.joinpath(*p)) for p in inside[:_LOOKED_AT]
         )
 
     for folder, inside in below.items():

@@ -22,6 +22,8 @@ from turing_jax.errors import TuringError
 from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import local_path
 
+_SMALLEST_SKETCHED = 16  # pixels a side; smaller pictures are too often alike
+
 
 class Reader:
     shape: tuple[int, ...]  # of one sample, as the model takes it
@@ -144,7 +146,7 @@ class Pictures(Preprocessing, Reader):
         return listing.read(role, self)
 
     def sketches(self, samples: Samples) -> np.ndarray:
-        views = 2 if min(self.shape[:2]) >= 16 else 0  # smaller ones are too often alike
+        views = 2 if min(self.shape[:2]) >= _SMALLEST_SKETCHED else 0
         found = np.empty((len(samples), views, sketches.SIZE), np.float16)
         for row in range(len(samples) if views else 0):
             left, top, right, bottom = self.box(*samples.own_size(row))

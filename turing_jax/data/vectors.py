@@ -19,6 +19,7 @@ from turing_jax.errors import TuringError
 from turing_jax.runtime.storage import local_path
 
 MOST_DIMS = 16_384
+_NEAR_COPY = 0.09  # of the usual distance between two rows of a class
 _LARGEST_VALUE, _MOST_OVER_TYPICAL, _SKETCHED_DIMS = 1e12, 1000, 96
 
 
@@ -140,7 +141,7 @@ class Vectors(Reader):
         return np.concatenate([x @ np.float32(directions) if wide else x for x in parts])[:, None]
 
     def farthest(self, view: np.ndarray, labels: np.ndarray) -> float:
-        """A small share of the usual distance between two rows of a class."""
         shuffled = np.random.default_rng(0).permutation(len(view))
         by_class = view[shuffled[np.argsort(labels[shuffled], kind="stable")]]
-        return 0.09 * float(np.median(np.linalg.norm(by_class - np.roll(by_class, 1, 0), axis=1)))
+        distances = np.linalg.norm(by_class - np.roll(by_class, 1, 0), axis=1)
+        return _NEAR_COPY * float(np.median(distances))

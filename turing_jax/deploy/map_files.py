@@ -8,21 +8,14 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
-from turing_jax.data.listing import Entry
+from turing_jax.deploy.outputs import may_replace
 from turing_jax.errors import TuringError
+from turing_jax.report.galleries import encoded
 from turing_jax.report.overlay import overlaid
 from turing_jax.report.verdicts import map_columns
 from turing_jax.runtime.storage import local_path, replacing
 
 _MARK = "Software", "turing_jax"
-
-
-def _is_ours(path: Path) -> bool:
-    try:
-        with Image.open(path, formats=["PNG"]) as picture:
-            return picture.info.get(_MARK[0]) == _MARK[1]
-    except OSError:
-        return False
 
 
 class MapFiles:
@@ -39,10 +32,7 @@ class MapFiles:
         self.folder, self.base, self.written = folder, os.path.commonpath(homes), set[str]()
         self.reader = reader
         # The model reads one copy. The other gives each picture again, at its own size.
-        self.inputs, self._drawn = tee(self._listed(inputs))
-
-    def _listed(self, paths: list[str]) -> Iterator[Entry]:
-        yield from self.reader.inputs(paths)
+        self.inputs, self._drawn = tee(reader.inputs(inputs))
 
     def _names(self, source: str) -> Iterator[Path]:
         path = self.folder / os.path.relpath(source, self.base)
@@ -56,12 +46,12 @@ class MapFiles:
         path = next(
             path
             for path in self._names(source)
-            if str(path).casefold() not in self.written and (not path.exists() or _is_ours(path))
+            if str(path).casefold() not in self.written and may_replace(path, "\0".join(_MARK))
         )
         self.written.add(str(path).casefold())
         (mark := PngImagePlugin.PngInfo()).add_text(*_MARK)
         with replacing(path) as scratch:
-            picture.save(scratch, "PNG", pnginfo=mark, compress_level=1, icc_profile=None)
+            scratch.write_bytes(encoded(picture, "png", pnginfo=mark))
         return str(path)
 
     def write(self, chunk: Any) -> dict[str, list[Any]]:

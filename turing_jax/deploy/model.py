@@ -18,7 +18,7 @@ from turing_jax.deploy.decisions import Thresholds, thresholds
 from turing_jax.deploy.early_prediction import EarlyPrediction, EarlyPredictor
 from turing_jax.deploy.onnx_export import export_onnx
 from turing_jax.deploy.outputs import check_output
-from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, located, verdicts_of
+from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, verdicts_of
 from turing_jax.deploy.saved_model import Contents, load_contents, save_model
 from turing_jax.errors import TuringError
 from turing_jax.posthoc.verdict import MAP, SCORE
@@ -30,6 +30,7 @@ from turing_jax.scoring.scorer import scores_in
 
 DEFAULT_BATCH_SIZE = 32
 SMALL_BATCHES = (1, 2, 8)
+_MOSTLY, _FEW = 0.8, 0.25  # shares of one batch, which chance moves by about 0.1
 
 
 @dataclass(eq=False)
@@ -224,13 +225,7 @@ class Model(Contents):
         names = self.verdict_outputs(explain, maps) + ("features",) * embed
 
         def judged(samples: Samples) -> Prediction:
-            found = self.computed(names, samples.images)
-            verdicts = verdicts_of(self, found, samples, limits)
-            return (
-                located(verdicts, found, samples, limits, self.description.reader)
-                if maps
-                else verdicts
-            )
+            return verdicts_of(self, self.computed(names, samples.images), samples, limits, maps)
 
         # A map takes far more memory than the pixels that the model sees.
         return map(judged, self._chunks(inputs, few=maps))
@@ -243,7 +238,7 @@ class Model(Contents):
             return False
         given, swapped = self.predict(pixels), self.predict(pixels[..., ::-1])
         calmer = (swapped.uncertainty < given.uncertainty).mean()
-        return calmer > 0.8 and swapped.flagged.mean() < max(0.25, 2 * self.false_alarm_rate)
+        return calmer > _MOSTLY and swapped.flagged.mean() < max(_FEW, 2 * self.false_alarm_rate)
 
 
 def load(

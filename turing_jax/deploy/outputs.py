@@ -9,6 +9,7 @@ from turing_jax.errors import TuringError
 from turing_jax.runtime.storage import flush, read_json, scratch_folder, sha256, write_json
 
 _WRITTEN = ".turing-written.json"  # the checksums of what we wrote in a folder of results
+_MARK_WITHIN = 200  # bytes
 _OF_A_MODEL = ("model.json", "weights.safetensors")
 _OF_A_RUN = ("config.json", "metrics.json", "names.json", "split.json", "scores.npz", "history.npz")
 
@@ -19,6 +20,14 @@ def _identity(path: str | Path) -> tuple[int, int] | None:
         found = os.stat(path)
         return found.st_dev, found.st_ino
     return None
+
+
+def may_replace(path: Path, mark: str) -> bool:
+    """Whether nothing is there, or a file that we wrote, and that has this mark near its start."""
+    if not path.is_file():
+        return not path.exists()
+    with path.open("rb") as file:
+        return mark.encode() in file.read(_MARK_WITHIN)
 
 
 def check_output(output: Path, model: Path | None, inputs: Iterable[str] = ()) -> None:

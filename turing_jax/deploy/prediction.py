@@ -65,7 +65,10 @@ def located(
     return replace(verdicts, maps=maps, masks=masks, boxes=boxes)
 
 
-def verdicts_of(model: Contents, found: Batch, samples: Samples, limits: Thresholds) -> Prediction:
+def verdicts_of(
+    model: Contents, found: Batch, samples: Samples, limits: Thresholds, maps: bool = False
+) -> Prediction:
+    """Every verdict is made here, whether for `predict`, the server or a review."""
     reasons, class_names = model.scorer.verdict.reasons, model.description.class_names
     if not found:
         found = {name: np.empty(0, int) for name in VERDICT_OUTPUTS}
@@ -89,7 +92,7 @@ def verdicts_of(model: Contents, found: Batch, samples: Samples, limits: Thresho
         optional["nearest"] = known(np.array(model.nearest)[found["nearest"][:, :NEAREST]], "")
     if "features" in found:
         optional["embedding"] = known(found["features"])
-    return Prediction(
+    verdicts = Prediction(
         path=samples.names,
         prediction=names,
         confidence=known(found["confidence"]),
@@ -103,3 +106,4 @@ def verdicts_of(model: Contents, found: Batch, samples: Samples, limits: Thresho
         evidence=known(found["evidence"]),
         **optional,
     )
+    return located(verdicts, found, samples, limits, model.description.reader) if maps else verdicts

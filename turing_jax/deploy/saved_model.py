@@ -21,6 +21,7 @@ from safetensors.numpy import load, save_file
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
+from turing_jax.deploy.outputs import may_replace
 from turing_jax.errors import TuringError
 from turing_jax.kinds import Kind, build_scorer, kind_of
 from turing_jax.models.own_backbone import check_probe, probe
@@ -108,8 +109,7 @@ def check_target(folder: Path) -> None:
         if not path.exists():
             continue
         names = {each.name for each in path.glob("[!.]*")} if path.is_dir() else {"a file"}
-        foreign = RECORD in names and b'"format_version"' not in (path / RECORD).read_bytes()[:200]
-        if foreign or names - set(_FILES):
+        if names - set(_FILES) or not may_replace(path / RECORD, '"format_version"'):
             raise TuringError(
                 f"{path} exists and holds something other than a model; choose another"
             )

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from turing_jax.data.images import ClassName
 from turing_jax.data.pictures import picture_of
 from turing_jax.data.samples import Samples
 
 _SIZE, _NEIGHBOURS, _THUMBNAIL = 12, 3, 128
+_QUALITY = {"quality": 85, "compress_level": 1}  # of JPEG; and of PNG, which is slow at more
 
 
 class Doubtful(NamedTuple):
@@ -25,18 +27,26 @@ class Doubtful(NamedTuple):
     picture: np.ndarray | None
 
 
+def encoded(picture: Image.Image, kind: str, **options: Any) -> bytes:
+    """As "png" or "jpeg". It is in sRGB already, so no profile goes with it."""
+    picture.save(file := io.BytesIO(), kind, icc_profile=None, **_QUALITY | options)
+    return file.getvalue()
+
+
+def thumbnail(picture: Image.Image, side: int, **options: Any) -> tuple[bytes, str]:
+    """Return it within that side, and its kind. JPEG would smear a tiny one."""
+    kind = "png" if max(picture.size) < _THUMBNAIL else "jpeg"
+    picture.thumbnail((side, side))
+    return encoded(picture, kind, **options), kind
+
+
 def data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64," + base64.b64encode(content).decode()
 
 
 def card_of(name: str, pixels: np.ndarray | None) -> dict[str, Any]:
-    if pixels is None:
-        return {"name": name, "url": ""}
-    picture = picture_of(pixels)
-    kind = "jpeg" if max(picture.size) >= _THUMBNAIL else "png"
-    picture.thumbnail((_THUMBNAIL,) * 2)
-    picture.save(file := io.BytesIO(), kind, quality=85)
-    return {"name": name, "url": data_url(file.getvalue(), kind)}
+    url = "" if pixels is None else data_url(*thumbnail(picture_of(pixels), _THUMBNAIL))
+    return {"name": name, "url": url}
 
 
 def galleries(

@@ -1,6 +1,5 @@
 """What a report says and shows of a model that inspects."""
 
-import io
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,11 +14,11 @@ from turing_jax.data.true_masks import read_mask
 from turing_jax.posthoc import conformal
 from turing_jax.posthoc.defect_maps import enlarged
 from turing_jax.report.answers import with_interval
-from turing_jax.report.galleries import data_url
+from turing_jax.report.galleries import data_url, encoded
 from turing_jax.report.overlay import overlaid
 from turing_jax.report.tables import Table
 
-_MOST_CARDS, _THUMBNAIL = 12, 320
+_MOST_CARDS, _CARD_SIDE = 12, 320
 
 
 def rate_table(found: dict[str, Any]) -> Table:
@@ -50,17 +49,12 @@ def kind_table(found: dict[str, Any]) -> Table:
     return [["kind of defect", "caught", ""], *rows]
 
 
-def _url(picture: Image.Image) -> str:
-    picture.save(file := io.BytesIO(), "jpeg", quality=85)
-    return data_url(file.getvalue(), "jpeg")
-
-
 def _card(
     reader: Any, samples: Samples, row: int, grid: np.ndarray, p_value: float
 ) -> dict[str, Any]:
     size = samples.own_size(row)
     picture = picture_of(samples.images[row]).crop(reader.box(*size))
-    small = [max(1, round(side * _THUMBNAIL / max(size))) for side in size[::-1]]
+    small = [max(1, round(side * _CARD_SIDE / max(size))) for side in size[::-1]]
     picture = picture.resize(small)
     heat = np.asarray(Image.fromarray(enlarged(grid, size, reader)).resize(small))
     views = {"picture": picture, "map": overlaid(picture, heat, ())}
@@ -69,7 +63,7 @@ def _card(
         views["true mask"] = truth.resize(small, Image.Resampling.BOX).point(
             lambda v: 255 * (v > 0)
         )
-    urls = {title: _url(view) for title, view in views.items()}
+    urls = {title: data_url(encoded(view, "jpeg"), "jpeg") for title, view in views.items()}
     return {"name": samples.completed().names[row], "p_value": p_value, "views": urls}
 
 

@@ -1,7 +1,6 @@
 """One model in service: warm, with its answers to requests, and what it has seen lately."""
 
 import functools
-import io
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from turing_jax.deploy.decisions import Thresholds, thresholds
 from turing_jax.deploy.model import SMALL_BATCHES, Model
 from turing_jax.deploy.prediction import Prediction, located, verdicts_of
 from turing_jax.posthoc import drift
-from turing_jax.report.galleries import data_url
+from turing_jax.report.galleries import data_url, encoded
 from turing_jax.report.overlay import overlaid
 from turing_jax.report.verdicts import Columns, columns_of, map_columns, rows_of
 from turing_jax.runtime.process import usable_cores
@@ -70,8 +69,8 @@ class Served:
         for size in sorted({min(size, most) for size in (*SMALL_BATCHES, most)}, reverse=True):
             self._any_row = self.computed(np.zeros((size, *self.reader.shape), self.reader.dtype))
         Image.init()
-        Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "JPEG")
-        self.answer([FileBytes(file.getvalue())], Options.model_validate({}), self.computed)
+        blank = FileBytes(encoded(Image.new("RGB", (8, 8)), "jpeg"))
+        self.answer([blank], Options.model_validate({}), self.computed)
         self._recent.clear()
 
     def computed(self, inputs: np.ndarray) -> Batch:
@@ -107,11 +106,8 @@ class Served:
     def _drawn(self, verdicts: Prediction, sources: list[Any]) -> Columns:
         urls = []
         for heat, boxes, source in zip(verdicts.maps, verdicts.boxes, sources, strict=True):
-            file = io.BytesIO()
-            if heat is not None:
-                picture = overlaid(self.reader.whole(source.item), heat, boxes)  # type: ignore[attr-defined]
-                picture.save(file, "PNG", compress_level=1, icc_profile=None)
-            urls.append(data_url(file.getvalue(), "png"))
+            drawn = heat is not None and overlaid(self.reader.whole(source.item), heat, boxes)  # type: ignore[attr-defined]
+            urls.append(data_url(encoded(drawn, "png") if drawn else b"", "png"))
         return map_columns(verdicts, urls)
 
     def _limits(self, options: Options) -> Thresholds:

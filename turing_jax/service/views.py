@@ -1,7 +1,6 @@
 """The pictures that the review page shows. Each is decoded as the model does, and drawn anew."""
 
 import hashlib
-import io
 
 from PIL import Image
 from starlette.responses import Response
@@ -10,19 +9,16 @@ from turing_jax.data.formats import FileBytes, file_and_frame, open_file
 from turing_jax.data.pictures import picture_of
 from turing_jax.errors import TuringError
 from turing_jax.posthoc import defect_maps
+from turing_jax.report.galleries import thumbnail
 from turing_jax.report.overlay import overlaid
 from turing_jax.service.pile import Card, Pile
 
-_SMALL, _LARGE, _LOSSLESS_BELOW = 256, 1024, 128
+_SMALL, _LARGE = 256, 1024
 
 
 def _sent(picture: Image.Image, side: int) -> Response:
-    kind = "png" if max(picture.size) < _LOSSLESS_BELOW else "jpeg"
-    picture.thumbnail((side, side))
-    picture.save(file := io.BytesIO(), kind, quality=90, icc_profile=None)
-    return Response(
-        file.getvalue(), 200, {"cache-control": "private, max-age=3600"}, f"image/{kind}"
-    )
+    content, kind = thumbnail(picture, side, quality=90)
+    return Response(content, 200, {"cache-control": "private, max-age=3600"}, f"image/{kind}")
 
 
 def _as_judged(card: Card) -> FileBytes:
