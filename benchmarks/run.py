@@ -136,7 +136,7 @@ def main() -> None:
     flags = parser.parse_args()
     if unknown := set(flags.sections) - sections.keys():
         parser.error(f"there is no section {min(unknown)}")
-    from turing_jax.runtime.precision import instructions
+    from turing_jax.runtime.devices import instructions
 
     print(f"{platform.machine()}, {usable_cores()} cores, with {', '.join(instructions())}.")
     print("Geometric means over alternating rounds; ± is a ratio's 95% interval.\n")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
-from turing_jax.runtime import heap
+from turing_jax.runtime.process import keep_freed_memory, release_if_crowded
 
 
 def megabytes(usage: resource.struct_rusage) -> float:
@@ -26,7 +26,7 @@ def peak_megabytes() -> float:
 def _serve(pipe: Connection, folder: str, builder: str, arguments: tuple[Any, ...]) -> None:
     # The rivals share one GPU, so JAX must not claim most of it in advance.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    heap.keep_freed_memory()
+    keep_freed_memory()
     tempfile.tempdir = folder
     module, name = builder.split(":")
     job = getattr(importlib.import_module(module), name)(*arguments)
@@ -35,7 +35,7 @@ def _serve(pipe: Connection, folder: str, builder: str, arguments: tuple[Any, ..
     pipe.send(job.facts | {"first_call_seconds": time.perf_counter() - start})
     while (request := pipe.recv()) is not None:
         result = job.calls[request]()
-        heap.release_if_crowded()
+        release_if_crowded()
         pipe.send(result if isinstance(result, float) else None)
     pipe.send(max(peak_megabytes(), job.device_megabytes()))
 

@@ -1,6 +1,5 @@
 """The base config, the shipped configs, and validation. docs/settings.md explains each setting."""
 
-import difflib
 import math
 import re
 import runpy
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, suggestion
 
 Config: TypeAlias = ConfigDict
 
@@ -245,11 +244,6 @@ def _convert(name: str, value: Any, kind: type) -> Any:
     except (KeyError, ValueError):
         wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
         raise TuringError(f"{name} must be {wanted}, not {text!r}") from None
-
-
-def suggestion(word: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1)
-    return f" (did you mean {close[0]}?)" if close else ""
 
 
 def items(text: str) -> list[str]:

@@ -1,4 +1,7 @@
-"""The exceptions that the commands turn into one line."""
+"""The exceptions that the commands turn into one line, and words for such lines."""
+
+import difflib
+from collections.abc import Sequence
 
 
 class TuringError(ValueError):
@@ -24,3 +27,13 @@ def stop_if_signalled() -> None:
 
 def missing_extra(what: str, extra: str) -> str:
     return f"{what} needs the extra {extra}: pip install '.[{extra}]'"
+
+
+def some(names: Sequence[object], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
+
+
+def suggestion(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f" (did you mean {close[0]}?)" if close else ""

@@ -1,4 +1,4 @@
-"""Groups of rows. A grouping gives each row the index of the first row of its group."""
+"""Choosing rows, and grouping them. A grouping gives each row the first row of its group."""
 
 from collections.abc import Iterable
 
@@ -36,3 +36,10 @@ def firsts(grouping: np.ndarray) -> np.ndarray:
 def group_sizes(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's group as a number from 0, and each group's size."""
     return np.unique(groups, return_inverse=True, return_counts=True)[1:]
+
+
+def limit(count: int, most: int, seed: int = 0) -> np.ndarray:
+    """Return at most `most` rows (0: all), in order."""
+    if not 0 < most < count:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(seed).permutation(count)[:most])

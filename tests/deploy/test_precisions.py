@@ -11,13 +11,13 @@ from tests.helpers import ROOT, TURING, command, digits, error_line, save_digits
 from turing_jax import TuringError, experiment
 from turing_jax.config import load_config, override
 from turing_jax.experiment.int8_export import export_int8
-from turing_jax.runtime import precision
+from turing_jax.runtime import devices
 
 NAMES = {0: "zero", 1: "one", 4: "four"}
 
 
 def on_a_processor_with(monkeypatch, *instructions):
-    monkeypatch.setattr(precision, "instructions", lambda: instructions)
+    monkeypatch.setattr(devices, "instructions", lambda: instructions)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_auto_follows_the_processor_and_the_other_settings_do_not(
     instructions, narrow, monkeypatch
 ):
     on_a_processor_with(monkeypatch, *instructions)
-    found = [precision.in_bfloat16(dtype) for dtype in ("auto", "float32", "bfloat16")]
+    found = [devices.in_bfloat16(dtype) for dtype in ("auto", "float32", "bfloat16")]
     assert found == [narrow, False, True]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import command, error_line
 from turing_jax import TuringError
-from turing_jax.runtime import hosts
+from turing_jax.runtime import devices
 
 
 @pytest.mark.parametrize(
@@ -18,10 +18,10 @@ def test_slurm_tasks_share_all_the_gpus_of_two_hosts(visible, tasks, local, gpus
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     if gpus:
-        assert hosts.slurm_gpus() == gpus
+        assert devices.slurm_gpus() == gpus
     else:
         with pytest.raises(TuringError, match="cannot share 4 GPUs"):
-            hosts.slurm_gpus()
+            devices.slurm_gpus()
 
 
 @pytest.mark.parametrize(
@@ -33,12 +33,12 @@ def test_a_task_takes_all_that_slurm_bound_to_it(visible, asked, gpus, monkeypat
     for name, value in slurm.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert hosts.slurm_gpus() == gpus
-    monkeypatch.setattr(hosts, "jax", Mock())
+    assert devices.slurm_gpus() == gpus
+    monkeypatch.setattr(devices, "jax", Mock())
     nccl = Mock(side_effect=RuntimeError("Cuda failure 'invalid device ordinal'"))
-    monkeypatch.setattr(hosts.multihost_utils, "sync_global_devices", nccl)
+    monkeypatch.setattr(devices.multihost_utils, "sync_global_devices", nccl)
     with pytest.raises(TuringError, match="invalid device ordinal.*--gpus-per-node"):
-        hosts.join(None, None, None)
+        devices.join(None, None, None)
 
 
 def test_distributed_without_srun_is_one_line(tmp_path, monkeypatch):

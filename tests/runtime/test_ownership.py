@@ -10,19 +10,19 @@ import pytest
 import turing_jax
 from tests.helpers import tiny
 from turing_jax import TuringError, experiment
-from turing_jax.runtime import ownership
+from turing_jax.runtime import outputs
 
 
 def test_a_second_host_is_refused_while_the_first_shows_life(tmp_path, monkeypatch):
     owner = tmp_path / ".owner"
-    monkeypatch.setattr(ownership, "_HEARTBEAT", 0.01)
+    monkeypatch.setattr(outputs, "_HEARTBEAT", 0.01)
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    with ownership.owning(tmp_path):
+    with outputs.owning(tmp_path):
         os.utime(owner, (0, 0))
         for _ in range(3000):
             time.sleep(0 if owner.stat().st_mtime else 0.01)
         (tmp_path / ".lock").unlink()  # as another kernel knows nothing of it
-        monkeypatch.setattr(ownership.socket, "gethostname", lambda: "another")
+        monkeypatch.setattr(outputs.socket, "gethostname", lambda: "another")
         with pytest.raises(TuringError, match="in use by another host"):
             experiment.run(tiny(), tmp_path)
         assert owner.exists() and not (tmp_path / "config.json").exists()
@@ -31,11 +31,11 @@ def test_a_second_host_is_refused_while_the_first_shows_life(tmp_path, monkeypat
 
 @pytest.mark.parametrize(("text", "age"), [("here", 0), ("there\n77", 0), ("there", 200)])
 def test_a_dead_owner_is_replaced(text, age, tmp_path, monkeypatch):
-    monkeypatch.setattr(ownership.socket, "gethostname", lambda: "here")
+    monkeypatch.setattr(outputs.socket, "gethostname", lambda: "here")
     monkeypatch.setenv("SLURM_JOB_ID", "77")
     (tmp_path / ".owner").write_text(text)
     os.utime(tmp_path / ".owner", (time.time() - age,) * 2)
-    with ownership.owning(tmp_path):
+    with outputs.owning(tmp_path):
         assert (tmp_path / ".owner").read_text() == "here\n77"
 
 

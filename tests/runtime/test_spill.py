@@ -8,25 +8,25 @@ from turing_jax.config import base_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
 from turing_jax.data.vectors import Vectors
-from turing_jax.runtime import spill
+from turing_jax.runtime import tables
 
 
 @pytest.fixture
 def on_disk(monkeypatch):
-    monkeypatch.setattr(spill, "_MOST_BYTES_IN_MEMORY", 0)
-    monkeypatch.setattr(spill, "_NUMBERS_AT_ONCE", 100)
+    monkeypatch.setattr(tables, "_MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(tables, "_NUMBERS_AT_ONCE", 100)
 
 
 def test_a_table_on_disk_reads_as_the_array_that_was_written(on_disk):
     rng = np.random.default_rng(0)
     values, order = rng.standard_normal((50, 7), np.float32), rng.permutation(50)
-    table = spill.empty_table(*values.shape)
+    table = tables.empty_table(*values.shape)
     table[order] = values[order]
     table[10:20] = values[10:20] = np.ones((10, 7))
-    view = spill.selected(spill.selected(table, order), slice(5, None, 2))
+    view = tables.selected(tables.selected(table, order), slice(5, None, 2))
     del table
     gc.collect()
-    pieces = list(spill.in_pieces(view))
+    pieces = list(tables.in_pieces(view))
     assert [len(piece) for _, piece in pieces] == [14, 9]
     for rows, piece in pieces:
         np.testing.assert_array_equal(piece, values[order][5::2][rows])
@@ -53,7 +53,7 @@ def test_rows_of_a_file_outlive_it(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (9, 4, 5, 3), np.uint8)
     np.save(tmp_path / "x.npy", pixels)
     with (tmp_path / "x.npy").open("rb") as file:
-        table = spill.DiskTable(file, pixels.shape)
+        table = tables.DiskTable(file, pixels.shape)
     (tmp_path / "x.npy").unlink()
     for rows in (3, -1, slice(2, None, 3), np.array([[8, 0], [1, 1]]), np.arange(0)):
         np.testing.assert_array_equal(table[rows], pixels[rows])
@@ -72,7 +72,7 @@ def test_solving_never_reads_a_large_table_whole(on_disk, monkeypatch):
     dataset = load_dataset(config, Vectors.source(x, labels))
     for name in ("regression._AT_ONCE", "neighbours._AT_ONCE", "outliers._MOST_COMPARED"):
         monkeypatch.setattr(f"turing_jax.posthoc.{name}", 64)
-    monkeypatch.setattr(spill, "_NUMBERS_AT_ONCE", 400)
+    monkeypatch.setattr(tables, "_NUMBERS_AT_ONCE", 400)
     monkeypatch.setattr(Images, "__getitem__", lambda *a: read.append(len(item(*a))) or item(*a))
     _, left_out = scorer.fit(dataset, config, lambda samples, _: samples.images)
     assert (left_out.head.prediction == labels).mean() > 0.95 and max(read) < 200

@@ -1,7 +1,7 @@
 import os
 import stat
 
-from turing_jax.runtime.heap import memory_limit
+from turing_jax.runtime.process import memory_limit
 from turing_jax.runtime.storage import replacing, write_text
 
 

@@ -5,10 +5,10 @@ from scipy.ndimage import gaussian_filter
 
 import turing_jax
 from tests.helpers import arrays_in, digits, noise, tiny
-from turing_jax.data.augment import normalise
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
 from turing_jax.deploy.saved_model import load_contents
+from turing_jax.models.layers import normalise
 from turing_jax.runtime.devices import make_mesh
 from turing_jax.scoring.inference import Pass
 

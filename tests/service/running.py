@@ -12,8 +12,8 @@ from PIL import Image
 
 import turing_jax
 from tests.helpers import TURING, start
+from turing_jax.runtime.listening import Access
 from turing_jax.service import decision_log, hosting, review, server
-from turing_jax.service.access import Access
 from turing_jax.service.pile import Pile
 from turing_jax.service.service import Service, Settings
 

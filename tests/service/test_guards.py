@@ -10,9 +10,10 @@ import turing_jax
 from tests.helpers import digits
 from tests.service.running import encoded, raw, reviewing, serving
 from turing_jax import TuringError
+from turing_jax.runtime import listening
+from turing_jax.runtime.listening import Access
 from turing_jax.runtime.process import Parser
-from turing_jax.service import access, guard
-from turing_jax.service.access import Access
+from turing_jax.service import guard
 
 PNG = encoded(digits()[0][0])
 
@@ -29,8 +30,8 @@ def one_picture(tmp_path):
 
 
 def listening(*arguments):
-    access.add_flags(parser := Parser("test", ""), 0)
-    listener, allowed = access.listening(parser.parse_args(arguments), "it")
+    listening.add_flags(parser := Parser("test", ""), 0)
+    listener, allowed = listening.listening(parser.parse_args(arguments), "it")
     with listener:
         return listener.getsockname()[0], allowed
 

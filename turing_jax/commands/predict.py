@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from turing_jax.deploy.outputs import check_output
 from turing_jax.errors import TuringError
 from turing_jax.report.parquet import parquet_writer
 from turing_jax.report.verdicts import WRITERS, Columns, columns_of, early_columns
+from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.process import Parser, collector_paused, note, share, tune
 from turing_jax.runtime.ray_cluster import LOCAL, Workers, cluster
 from turing_jax.runtime.storage import local_path, replacing

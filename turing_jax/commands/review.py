@@ -8,10 +8,10 @@ Each decision goes into the table at once. `turing train --add=reviewed.csv` the
 
 import argparse
 
-from turing_jax.deploy.outputs import check_output
+from turing_jax.runtime.listening import add_flags, address_of, listening
+from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.process import Parser, note, share, tune
 from turing_jax.runtime.storage import local_path
-from turing_jax.service import access
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -26,13 +26,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--false-alarm-rate", type=share, metavar="SHARE", help="as for predict (default: 0.05)"
     )
-    access.add_flags(parser, 8001)
+    add_flags(parser, 8001)
     return parser.parse_intermixed_args(arguments)
 
 
 def main(arguments: list[str]) -> None:
     flags = _parse(arguments)
-    listener, allowed = access.listening(flags, "turing review")
+    listener, allowed = listening(flags, "turing review")
     tune(device_per_core=True)
     from turing_jax.deploy.model import load
     from turing_jax.service import decision_log, hosting
@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
     with decision_log.opened(table) as log:
         pile = Pile(model, flags.pictures or list(doubts), flags.false_alarm_rate, doubts)
         server = hosting.server_for(create_app(pile, log, allowed))
-        address = access.address_of(listener) + "/" + "?token=TOKEN" * bool(allowed.token)
+        address = address_of(listener) + "/" + "?token=TOKEN" * bool(allowed.token)
         note(f"Open {address} to review {len(pile.cards):,} pictures. Ctrl-C ends it.")
         hosting.run(server, listener)
         if decided := len(log.rows()):

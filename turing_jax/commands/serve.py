@@ -11,10 +11,10 @@ import argparse
 import signal
 from concurrent.futures import Future
 
-from turing_jax.deploy.outputs import check_output
+from turing_jax.runtime.listening import add_flags, address_of, listening
+from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.process import Parser, note, tune
 from turing_jax.runtime.storage import local_path
-from turing_jax.service import access
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -32,7 +32,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     ]:
         text = f"{meaning} (default: {default})"
         parser.add_argument(flag, type=kind, default=default, metavar="N", help=text)
-    access.add_flags(parser, 8000)
+    add_flags(parser, 8000)
     flags = parser.parse_args(arguments)
     if not all(0 < size < 1e12 for size in (flags.keep_mb, flags.max_body_mb, flags.queue)):
         parser.error("--keep-mb, --max-body-mb and --queue must be above 0")
@@ -42,7 +42,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 def main(arguments: list[str]) -> None:
     flags = _parse(arguments)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the model has yet to be read
-    listener, allowed = access.listening(flags, "turing serve")
+    listener, allowed = listening(flags, "turing serve")
     tune(device_per_core=True)
     from turing_jax.deploy.model import load
     from turing_jax.deploy.saved_model import model_folder
@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> None:
         inbox,
     )
     server = hosting.server_for(create_app(service := Service(settings)))
-    note(f"Listening on {access.address_of(listener)}")
+    note(f"Listening on {address_of(listener)}")
 
     def stop_if_failed(loading: Future[None]) -> None:
         server.should_exit |= loading.exception() is not None

@@ -98,13 +98,12 @@ def start(flags: argparse.Namespace, settings: dict[str, str]) -> None:
         return
     workdir = local_path(flags.workdir or Path("runs") / Path(flags.config).stem)
     tune(device_per_core=True)
-    from turing_jax.runtime import hosts
-    from turing_jax.runtime.devices import is_writer
+    from turing_jax.runtime.devices import is_writer, join, require_accelerator
 
     if flags.distributed or flags.coordinator:
-        hosts.join(flags.coordinator, flags.num_processes, flags.process_id)
+        join(flags.coordinator, flags.num_processes, flags.process_id)
     if flags.accelerator:
-        hosts.require_accelerator()
+        require_accelerator()
 
     from turing_jax import experiment
     from turing_jax.report.summary import summary

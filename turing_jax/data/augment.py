@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt8
 
+from turing_jax.models.layers import normalise
+
 DRAWS_PER_IMAGE = 5
 
 
@@ -40,9 +42,3 @@ class Augmentation:
         start = (draws * side).astype(jnp.int32)[:, None] - self.cutout // 2
         offsets = jnp.arange(side)[None] - start
         return (offsets >= 0) & (offsets < self.cutout)
-
-
-def normalise(images: Array, mean: tuple[float, ...], std: tuple[float, ...]) -> Array:
-    """uint8 pixels to the network's input."""
-    centre, spread = (jnp.array(values).reshape(1, 1, 1, -1) * 255 for values in (mean, std))
-    return (images.astype(jnp.float32) - centre) / spread

@@ -15,7 +15,6 @@ from filelock import FileLock
 from turing_jax.data.decoding import decode_all, decoded
 from turing_jax.data.formats import file_of
 from turing_jax.data.pictures import Preprocessing
-from turing_jax.runtime.spill import DiskTable
 from turing_jax.runtime.storage import (
     clear_scratch,
     digest,
@@ -24,6 +23,7 @@ from turing_jax.runtime.storage import (
     sha256,
     write_json,
 )
+from turing_jax.runtime.tables import DiskTable
 
 # Raise it whenever the same file or weights would give other numbers. Older entries are dropped.
 VERSION = 4

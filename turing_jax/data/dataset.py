@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from turing_jax.config import Config, fixed_size, items, suggestion
+from turing_jax.config import Config, fixed_size, items
 from turing_jax.data import identity, openood
 from turing_jax.data.additions import with_additions
 from turing_jax.data.images import ClassName, Images
@@ -32,10 +32,10 @@ from turing_jax.data.spellings import (
     spelt_any_way,
     spelt_exactly,
 )
-from turing_jax.data.splits import limit
 from turing_jax.data.splitting import Dataset, Parts, Split, Splitter, divided
 from turing_jax.data.vectors import Vectors, holds_features
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, suggestion
+from turing_jax.grouping import limit
 from turing_jax.kinds import kind_of
 from turing_jax.runtime.process import note
 

@@ -13,8 +13,8 @@ from tqdm.auto import tqdm
 from turing_jax.data.pictures import Item, Preprocessing
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import usable_cores
-from turing_jax.runtime.spill import DiskTable
 from turing_jax.runtime.storage import private_cache
+from turing_jax.runtime.tables import DiskTable
 
 _AT_ONCE, _BYTES_AT_ONCE = 256, 2**26
 

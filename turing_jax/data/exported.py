@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from turing_jax.data import reviews
-from turing_jax.data.files import some
 from turing_jax.data.folders import read_folder
 from turing_jax.data.images import ClassName
 from turing_jax.data.label_tables import read_table
@@ -18,7 +17,7 @@ from turing_jax.data.roles import SPLITS, role_of
 from turing_jax.data.spellings import folded, one_spelling
 from turing_jax.data.table_columns import NoLabelTable, NoSuchColumn
 from turing_jax.data.table_rows import first_rows
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 
 _MOST_TABLES = 20  # more are measurements, one beside each picture
 _HEADINGS_OF_OURS = (

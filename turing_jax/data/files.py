@@ -3,7 +3,7 @@
 import mimetypes
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from PIL import Image
@@ -11,7 +11,7 @@ from PIL import Image
 from turing_jax.data import dicom
 from turing_jax.data.formats import RAW_ENDINGS, container_of, open_file, open_with_pillow
 from turing_jax.data.rules import DEEPEST_FOLDER
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 
 ENDINGS = (
     *".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .pbm .jp2 .avif".split(),
@@ -75,11 +75,6 @@ def find_pictures(
                 yield path
             elif others is not None:
                 others.append(path)
-
-
-def some(names: Sequence[object], most: int = 5) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(str, names[:most])) + more
 
 
 def is_unreadable_picture(path: str) -> bool:

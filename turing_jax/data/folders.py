@@ -7,12 +7,12 @@ from itertools import permutations
 from pathlib import Path
 
 from turing_jax.config import items
-from turing_jax.data.files import find_pictures, is_clutter, some, warn_of_unread
+from turing_jax.data.files import find_pictures, is_clutter, warn_of_unread
 from turing_jax.data.listing import Entry, Hints, Listing
 from turing_jax.data.masks import PathParts, masks_among
 from turing_jax.data.roles import SPLITS, Suggestion, role_of, suggested_by
 from turing_jax.data.spellings import composed
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 
 Tree = dict[str, list[PathParts]]  # each child folder's pictures; under "", the folder's own
 

@@ -13,7 +13,7 @@ import numpy as np
 from turing_jax.data.formats import FRAME
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.errors import TuringError
-from turing_jax.runtime.spill import concatenated
+from turing_jax.runtime.tables import concatenated
 
 ClassName = str | int  # a number where the source has no names
 

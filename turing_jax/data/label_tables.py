@@ -5,14 +5,13 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from turing_jax.data.files import some
 from turing_jax.data.listing import Entry, Hints, Listing
 from turing_jax.data.locating import Locator, has_a_pictures_ending
 from turing_jax.data.roles import SPLITS, role_of
 from turing_jax.data.spellings import AS_THEY_ARE, composed, folded, holds_several
 from turing_jax.data.table_columns import NO, YES, Columns, columns_of
 from turing_jax.data.table_rows import check_length, rows_of
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "<na>")
 _SEVERAL = "several labels for one picture are not supported"

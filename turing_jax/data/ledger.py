@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turing_jax.data.files import some
 from turing_jax.data.samples import Samples
+from turing_jax.errors import some
 
 MEANINGS = {
     "copy": "are copies of others, and count once",

@@ -15,7 +15,6 @@ from turing_jax.config import Config, fixed_size
 from turing_jax.data import cache, table_rows
 from turing_jax.data.decoding import decoded
 from turing_jax.data.depth import Levels, to_eight_bits, used_levels
-from turing_jax.data.files import some
 from turing_jax.data.formats import FileBytes, Header, header_of, read_header
 from turing_jax.data.images import ClassName, Images
 from turing_jax.data.pictures import (
@@ -29,8 +28,8 @@ from turing_jax.data.pictures import (
 )
 from turing_jax.data.rules import NEW_RULES, Rules
 from turing_jax.data.samples import Samples
-from turing_jax.data.splits import limit
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
+from turing_jax.grouping import limit
 
 _SAMPLED = 200
 _LARGEST_AUTOMATIC_SIDE = {"small": 64, "imagenet": 224}

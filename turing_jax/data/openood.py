@@ -4,10 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from turing_jax.data.files import some
 from turing_jax.data.listing import Entry, Listing
 from turing_jax.data.roles import SPLITS
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 
 _FAR_FROM_CIFAR = ("mnist", "svhn", "texture", "places365")
 _OF_IMAGENET = {"near": ("ssb_hard", "ninco"), "far": ("inaturalist", "textures", "openimage_o")}

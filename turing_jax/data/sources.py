@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from turing_jax.config import suggestion
 from turing_jax.data import builtin, openood, published, table_rows
 from turing_jax.data.arrays import read_array_file
 from turing_jax.data.exported import read_listing
@@ -11,7 +10,7 @@ from turing_jax.data.listing import Hints, Listing
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.samples import Source
 from turing_jax.data.tfds import tfds_source
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, suggestion
 
 NAMED = builtin.SOURCES | published.SOURCES
 _PUBLIC = "public:"

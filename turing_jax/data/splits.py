@@ -60,10 +60,3 @@ def imbalance_shares(classes: int, severity: float) -> tuple[np.ndarray, np.ndar
     train, test = np.ones(classes), np.ones(classes)
     train[:half], test[half : 2 * half] = 0.2, 0.1
     return train, test
-
-
-def limit(count: int, most: int, seed: int = 0) -> np.ndarray:
-    """Return at most `most` rows (0: all), in order."""
-    if not 0 < most < count:
-        return np.arange(count)
-    return np.sort(np.random.default_rng(seed).permutation(count)[:most])

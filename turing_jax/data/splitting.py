@@ -14,14 +14,8 @@ from turing_jax.data.ledger import Ledger
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
-from turing_jax.data.splits import (
-    by_group,
-    holdout_split,
-    imbalance_shares,
-    limit,
-    stratified_split,
-    thin,
-)
+from turing_jax.data.splits import by_group, holdout_split, imbalance_shares, stratified_split, thin
+from turing_jax.grouping import limit
 from turing_jax.runtime.storage import digest
 
 _TEST_SHARE = 0.2  # of a source that has no test split

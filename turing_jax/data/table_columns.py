@@ -7,12 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from turing_jax.data.files import some
 from turing_jax.data.listing import Hints
 from turing_jax.data.locating import Locator, has_a_pictures_ending
 from turing_jax.data.spellings import folded
 from turing_jax.data.table_rows import Row, first_rows, rows_of
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 
 # Each column's headings, without spaces or underscores. The earliest that a table has is taken.
 _HEADINGS = {

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from turing_jax.data.files import some
 from turing_jax.data.masks import is_ground_truth, unmasked_stem
 from turing_jax.data.pictures import read_picture
 from turing_jax.data.samples import Samples
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 
 _LEVELS_UP = 3  # from a picture's folder to the one that holds ground_truth/
 

@@ -13,7 +13,6 @@ from turing_jax.data.samples import Samples
 from turing_jax.data.spellings import UNKNOWN, UNLABELLED
 from turing_jax.deploy import intake
 from turing_jax.deploy.intake import warn_of_unknown
-from turing_jax.deploy.outputs import check_results, results_in
 from turing_jax.deploy.rivalry import Rival, check_comparable, compared
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
@@ -21,6 +20,7 @@ from turing_jax.report import changes
 from turing_jax.report.page import render_page
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.devices import local_mesh
+from turing_jax.runtime.outputs import check_results, results_in
 from turing_jax.runtime.storage import write_json, write_text
 from turing_jax.scoring import evaluation
 

@@ -6,7 +6,6 @@ from collections import Counter
 import numpy as np
 
 from turing_jax.data import identity
-from turing_jax.data.files import some
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.listing import Hints
 from turing_jax.data.samples import Samples
@@ -17,7 +16,7 @@ from turing_jax.data.spellings import (
     composed,
 )
 from turing_jax.deploy.saved_model import Contents
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 from turing_jax.posthoc.neighbours import unit
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
-from turing_jax.deploy.outputs import may_replace
 from turing_jax.errors import TuringError
 from turing_jax.report.galleries import encoded
 from turing_jax.report.overlay import overlaid
 from turing_jax.report.verdicts import map_columns
+from turing_jax.runtime.outputs import may_replace
 from turing_jax.runtime.storage import local_path, replacing
 
 _MARK = "Software", "turing_jax"

@@ -17,12 +17,12 @@ from turing_jax.data.samples import Samples
 from turing_jax.deploy.decisions import Thresholds, thresholds
 from turing_jax.deploy.early_prediction import EarlyPrediction, EarlyPredictor
 from turing_jax.deploy.onnx_export import export_onnx
-from turing_jax.deploy.outputs import check_output
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, verdicts_of
 from turing_jax.deploy.saved_model import Contents, load_contents, save_model
 from turing_jax.errors import TuringError
 from turing_jax.posthoc.verdict import MAP, SCORE
 from turing_jax.runtime.devices import local_mesh
+from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.storage import local_path
 from turing_jax.scoring.head import RAW_OUTPUTS
 from turing_jax.scoring.inference import Batch, Pass

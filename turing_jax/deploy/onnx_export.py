@@ -20,8 +20,8 @@ from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, missing_extra
 from turing_jax.methods.base import Method
 from turing_jax.posthoc.verdict import MAP, SCORE
-from turing_jax.runtime.spill import empty_table
 from turing_jax.runtime.storage import replacing
+from turing_jax.runtime.tables import empty_table
 from turing_jax.scoring.encoder import Encode, Encoder
 
 OUTPUTS = ("prediction", "confidence", "uncertainty", "p_value", "flagged", "reason")

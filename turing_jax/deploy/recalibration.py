@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 from flax import nnx
 
-from turing_jax.data.files import some
 from turing_jax.data.identity import FEWEST_SUBFOLDERS
 from turing_jax.data.images import ClassName
 from turing_jax.data.ledger import Ledger
@@ -19,7 +18,7 @@ from turing_jax.data.spellings import GOOD, UNKNOWN, UNLABELLED
 from turing_jax.deploy import intake
 from turing_jax.deploy.intake import warn_of_unknown
 from turing_jax.deploy.saved_model import Contents
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.posthoc.outliers import unknown_kind
 from turing_jax.posthoc.verdict import HEAD_OUTPUTS, HeadOutputs, Verdict

@@ -7,11 +7,11 @@ from typing import Any
 from turing_jax.deploy.decisions import thresholds
 from turing_jax.deploy.model import load
 from turing_jax.deploy.onnx_export import export_onnx, int8_encoding
-from turing_jax.deploy.outputs import check_output
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results, stages
 from turing_jax.experiment.run_folder import RunFolder, read_run
 from turing_jax.models.backbones import backbone_of
+from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.storage import local_path, read_json
 from turing_jax.scoring.encoder import FrozenBackbone
 

@@ -17,8 +17,8 @@ from turing_jax.report import events
 from turing_jax.report.galleries import Doubtful
 from turing_jax.report.page import render_page
 from turing_jax.report.tables import as_csv
-from turing_jax.runtime.spill import in_pieces, selected
 from turing_jax.runtime.storage import local_path, write_json, write_text
+from turing_jax.runtime.tables import in_pieces, selected
 from turing_jax.scoring import evaluation
 from turing_jax.scoring.encoder import Encode
 from turing_jax.scoring.head import Scored

@@ -22,7 +22,7 @@ from turing_jax.errors import TuringError
 from turing_jax.kinds import kind_of
 from turing_jax.models.state import stored_as
 from turing_jax.runtime.devices import is_writer, largest_over_processes
-from turing_jax.runtime.ownership import check_renaming, owning
+from turing_jax.runtime.outputs import check_renaming, owning
 from turing_jax.runtime.storage import (
     clear_scratch,
     local_path,

@@ -34,8 +34,8 @@ from turing_jax.models import own_backbone
 from turing_jax.models.backbones import backbone_of, moments_of, weights_name
 from turing_jax.models.state import arrays_digest
 from turing_jax.models.weight_files import Moments, find_weights, revision_of
-from turing_jax.runtime import heap
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
+from turing_jax.runtime.process import release_memory
 from turing_jax.runtime.storage import digest, local_path, read_json, sha256
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.encoder import Encode, Encoder
@@ -154,7 +154,7 @@ def fitted(
         encode = scorer.encoder.for_samples(config.eval.batch_size, owner=job.folder.path)
     if not reused:
         fitted_on, left_out = scorer.fit(dataset, config, encode)
-    heap.release()
+    release_memory()
     nearest = scorer.banked(fitted_on, config).names.tolist()
     provenance = settings.public(config).to_dict()
     model = saved_model.Contents(

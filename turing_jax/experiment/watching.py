@@ -11,17 +11,17 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from turing_jax.data.augment import normalise
 from turing_jax.data.ledger import Ledger
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.experiment.job import Job
 from turing_jax.kinds import network_scorer
 from turing_jax.methods.base import Method
+from turing_jax.models.layers import normalise
 from turing_jax.models.state import set_mode, with_arrays
 from turing_jax.report.events import Events, tested
-from turing_jax.runtime import heap
 from turing_jax.runtime.devices import is_writer, to_host
+from turing_jax.runtime.process import release_memory
 from turing_jax.scoring import evaluation
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.inference import Pass
@@ -75,7 +75,7 @@ def _test(job: Job, method: Method) -> dict[str, Any]:
         model = Contents(job.description, scorer, dataset.seen)
         judge = evaluation.Judge(model, encode, config.eval.batch_size, scorer.head.mesh())
         figures, _ = evaluation.evaluate(judge, dataset.test, job.ood)
-    heap.release()
+    release_memory()
     return tested(figures)
 
 

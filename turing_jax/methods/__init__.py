@@ -1,7 +1,7 @@
 """One small file for each method, and the table that names them."""
 
-from turing_jax.config import PRETRAINED, suggestion
-from turing_jax.errors import TuringError
+from turing_jax.config import PRETRAINED
+from turing_jax.errors import TuringError, suggestion
 from turing_jax.methods.base import Method
 from turing_jax.methods.dnn import DNN, PublishedDNN
 from turing_jax.methods.duq import DUQ

@@ -10,8 +10,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from turing_jax.config import Config, numbers, suggestion
-from turing_jax.errors import TuringError
+from turing_jax.config import Config, numbers
+from turing_jax.errors import TuringError, suggestion
 from turing_jax.models import resnet, vit
 from turing_jax.models.convolution import Maps
 from turing_jax.models.mlp import MLP

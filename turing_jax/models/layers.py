@@ -148,3 +148,9 @@ def fold(module: nnx.Module) -> None:
     set_mode(module, training=False)
     for layer in [node for _, node in nnx.iter_graph(module) if isinstance(node, ConvNorm)]:
         layer.fold()
+
+
+def normalise(images: Array, mean: tuple[float, ...], std: tuple[float, ...]) -> Array:
+    """uint8 pixels to the network's input."""
+    centre, spread = (jnp.array(values).reshape(1, 1, 1, -1) * 255 for values in (mean, std))
+    return (images.astype(jnp.float32) - centre) / spread

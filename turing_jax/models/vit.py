@@ -15,8 +15,7 @@ from jaxtyping import Array, Float
 from turing_jax.models.convolution import Maps
 from turing_jax.models.layers import Linear, along_channels, uniform_weights
 from turing_jax.models.state import Fixed, Preparable, stored_as
-from turing_jax.runtime.devices import on_cpu
-from turing_jax.runtime.precision import for_large_products, in_bfloat16
+from turing_jax.runtime.devices import for_large_products, in_bfloat16, on_cpu
 
 Tokens = Float[Array, "batch tokens width"]  # the class token, then the patches row by row
 

@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from turing_jax.config import suggestion
 from turing_jax.data.images import as_labels
-from turing_jax.data.splits import limit
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, suggestion
+from turing_jax.grouping import limit
 from turing_jax.posthoc import scores
 from turing_jax.posthoc.detectors import DETECTORS
 from turing_jax.posthoc.detectors.base import Batch, Detector, Sampling, Scores, Setup, State

@@ -11,7 +11,7 @@ import numpy as np
 import scipy  # its parts load when first used, which prediction is spared
 from jaxtyping import Float, Int
 
-from turing_jax.runtime.spill import empty_table
+from turing_jax.runtime.tables import empty_table
 
 Rows = Float[np.ndarray, "rows dims"]
 Indices = Int[np.ndarray, " rows"]

@@ -27,7 +27,7 @@ from turing_jax.posthoc.guarantees import (
 )
 from turing_jax.posthoc.relief import fit_class_offsets, lowering, overflagged
 from turing_jax.posthoc.temperature import enough_rows, fit_temperature
-from turing_jax.runtime.spill import selected
+from turing_jax.runtime.tables import selected
 
 SCORE = "score/"
 HEAD_OUTPUTS = ("raw_evidence", "class_logits", "prediction")

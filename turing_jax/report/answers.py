@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.files import some
 from turing_jax.data.ledger import MEANINGS
+from turing_jax.errors import some
 from turing_jax.metrics import interval
 
 _MOST_PAIRS, _MOST_BROKEN = 3, 8

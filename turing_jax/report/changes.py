@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from turing_jax.data.files import some
 from turing_jax.data.samples import Samples
+from turing_jax.errors import some
 from turing_jax.report.galleries import card_of
 from turing_jax.report.tables import Table
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turing_jax.config import Config, suggestion
+from turing_jax.config import Config
 from turing_jax.data.ood import GENERATED
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, suggestion
 from turing_jax.report.figures import FIGURES, OF_THE_MODEL
 from turing_jax.report.published import published
 from turing_jax.report.summary import in_order, openood_means

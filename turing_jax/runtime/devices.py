@@ -1,5 +1,10 @@
-"""The device mesh, and moving arrays on and off it from any number of processes."""
+"""The devices: their mesh, their precision, and joining the hosts that have them."""
 
+import os
+import platform
+import re
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +17,11 @@ from turing_jax.errors import TuringError
 from turing_jax.runtime.process import usable_cores
 
 BATCH_AXIS = "batch"
+
+# As Linux names them. The last is Arm's.
+_BFLOAT16 = ("avx512_bf16", "amx_bf16", "bf16")
+_OTHER_VECTORS = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm")
+_FIRST_CUDA_WITH_BFLOAT16 = 8.0
 
 
 def on_cpu() -> bool:
@@ -103,3 +113,92 @@ def cpu_threading(mesh: Mesh) -> dict[str, bool]:
         "xla_cpu_multi_thread_eigen": False,
         "xla_cpu_enable_concurrency_optimized_scheduler": False,
     }
+
+
+@cache
+def instructions() -> tuple[str, ...]:
+    """Those of the processor that speed up products. Only Linux tells."""
+    path = Path("/proc/cpuinfo")
+    listed = (
+        re.search(r"^(?:flags|Features)\s*:(.*)", path.read_text(), re.M) if path.exists() else None
+    )
+    return tuple(
+        name for name in _OTHER_VECTORS + _BFLOAT16 if listed and name in listed[1].split()
+    )
+
+
+def in_bfloat16(dtype: str) -> bool:
+    """Resolve the setting `model.dtype` for a frozen backbone's products."""
+    if dtype != "auto":
+        return dtype == "bfloat16"
+    if on_cpu():
+        return any(name in _BFLOAT16 for name in instructions())
+    device = jax.devices()[0]
+    if "NVIDIA" in device.device_kind or "Tesla" in device.device_kind:
+        return float(device.compute_capability) >= _FIRST_CUDA_WITH_BFLOAT16
+    return True
+
+
+def for_large_products(bfloat16: bool) -> dict[str, Any]:
+    """Compiler options. On x86, XLA's older product beats its default, but knows only float32."""
+    if not on_cpu() or platform.machine() != "x86_64":
+        return {}
+    older = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+    return {"xla_cpu_prefer_vector_width": 512} | ({} if bfloat16 else older)
+
+
+def slurm_gpus() -> list[int] | None:
+    """This task's share of the GPUs that it sees. Left alone, JAX takes one for each task."""
+    names = ("CUDA_VISIBLE_DEVICES", "SLURM_NTASKS", "SLURM_STEP_NUM_NODES", "SLURM_LOCALID")
+    if "JAX_LOCAL_DEVICE_IDS" in os.environ or not all(map(os.getenv, names)):
+        return None
+    visible = len(os.environ[names[0]].split(","))
+    tasks, hosts, local = (int(os.environ[name]) for name in names[1:])
+    # A count, or TYPE:COUNT for each of several types.
+    asked = re.findall("(?:^|[:,])([0-9]+)(?=,|$)", os.getenv("SLURM_GPUS_PER_TASK", "1"))
+    if visible <= sum(map(int, asked)):  # Slurm has bound this task to its own
+        return list(range(visible))
+    if tasks % hosts or visible % (tasks // hosts):
+        raise TuringError(
+            f"{tasks} tasks on {hosts} hosts cannot share {visible} GPUs a host evenly; "
+            "start one task for each host, or for each GPU"
+        )
+    each = visible // (tasks // hosts)
+    return list(range(local * each, (local + 1) * each))
+
+
+def join(coordinator: str | None, processes: int | None, process: int | None) -> None:
+    # JAX's preemption service would take SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    gpus = slurm_gpus()
+    try:
+        jax.distributed.initialize(coordinator, processes, process, gpus)
+    except (ValueError, RuntimeError) as error:
+        raise TuringError(
+            f"could not join a job ({str(error).splitlines()[0]}); under Slurm start this with "
+            "srun, and elsewhere give --coordinator, --num-processes and --process-id"
+        ) from error
+    if gpus:
+        _check_gpus_meet()
+
+
+def _check_gpus_meet() -> None:
+    """Where cgroups hide the other tasks' GPUs, NCCL fails with "invalid device ordinal"."""
+    try:
+        multihost_utils.sync_global_devices("joined")
+    except (ValueError, RuntimeError) as error:
+        raise TuringError(
+            f"the tasks' GPUs cannot reach each other ({str(error).splitlines()[0]}); let every "
+            "task see all of its host's, as in srun --ntasks-per-node=1 --gpus-per-node=4, "
+            "or add --gpu-bind=none"
+        ) from error
+
+
+def require_accelerator() -> None:
+    advice = "check the driver, and install the extra cuda12 or tpu"
+    try:
+        backend = jax.default_backend()
+    except RuntimeError as error:
+        raise TuringError(f"JAX cannot start ({str(error).splitlines()[0]}); {advice}") from error
+    if backend == "cpu":
+        raise TuringError(f"JAX finds no GPU or TPU here; {advice}")

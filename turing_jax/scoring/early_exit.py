@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, UInt8
 
-from turing_jax.data.augment import normalise
 from turing_jax.methods.base import Method
+from turing_jax.models.layers import normalise
 from turing_jax.models.state import Fixed
 from turing_jax.posthoc.scores import msp
 

@@ -15,17 +15,16 @@ from jaxtyping import Array, UInt8
 
 from turing_jax.config import Config, numbers
 from turing_jax.data import cache
-from turing_jax.data.augment import normalise
 from turing_jax.data.images import Images
 from turing_jax.data.samples import Samples
 from turing_jax.errors import TuringError
 from turing_jax.methods.base import as_map, stage_shapes
 from turing_jax.models.backbones import backbone_of, build_backbone, load_weights
+from turing_jax.models.layers import normalise
 from turing_jax.models.state import Preparable, arrays_digest, set_mode, stored_as
-from turing_jax.runtime.devices import local_mesh, on_cpu
-from turing_jax.runtime.precision import in_bfloat16
-from turing_jax.runtime.spill import empty_table
+from turing_jax.runtime.devices import in_bfloat16, local_mesh, on_cpu
 from turing_jax.runtime.storage import digest
+from turing_jax.runtime.tables import empty_table
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.inference import Pass
 

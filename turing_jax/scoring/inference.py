@@ -16,7 +16,6 @@ from tqdm.auto import tqdm
 from turing_jax.data.images import Images
 from turing_jax.errors import TuringError
 from turing_jax.models.state import get_arrays, preparables, prepared, with_arrays
-from turing_jax.runtime import heap
 from turing_jax.runtime.devices import (
     BATCH_AXIS,
     cpu_threading,
@@ -27,6 +26,7 @@ from turing_jax.runtime.devices import (
     shard_rows,
     to_host,
 )
+from turing_jax.runtime.process import release_if_crowded
 
 Batch = dict[str, Any]
 
@@ -115,7 +115,7 @@ class Pass:
                 unpadded = itemgetter(slice(done.stop - done.start))
                 yield done, jax.tree.map(unpadded, to_host(outputs))
             if on_cpu():
-                heap.release_if_crowded()
+                release_if_crowded()
 
     def __call__(self, inputs: Images, label: str = "") -> Batch:
         return gathered(self.batches(inputs, label), len(inputs))

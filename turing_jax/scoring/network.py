@@ -10,12 +10,12 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, UInt8
 
-from turing_jax.data.augment import normalise
 from turing_jax.data.samples import Samples
-from turing_jax.data.splits import by_group, limit
+from turing_jax.data.splits import by_group
+from turing_jax.grouping import limit
 from turing_jax.methods.base import Method, Outputs
 from turing_jax.models.gp import GaussianProcess, LinearHead
-from turing_jax.models.layers import fold
+from turing_jax.models.layers import fold, normalise
 from turing_jax.models.state import Arrays, get_arrays, stored_as, with_arrays
 from turing_jax.posthoc import fused, scores
 from turing_jax.posthoc.covariance import fitting_posteriors

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from turing_jax.data.splits import limit
+from turing_jax.grouping import limit
 from turing_jax.models.state import Arrays
 from turing_jax.posthoc.detectors import DETECTORS
 from turing_jax.posthoc.detectors.base import Detector, Setup

@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import Array, UInt8
 
 from turing_jax.config import Config
-from turing_jax.data.augment import normalise
 from turing_jax.data.images import Images
 from turing_jax.data.pictures import MARGIN_GREY, Preprocessing
 from turing_jax.data.samples import Samples
 from turing_jax.data.true_masks import read_mask
 from turing_jax.errors import TuringError
 from turing_jax.models.backbones import backbone_of
+from turing_jax.models.layers import normalise
 from turing_jax.models.state import Arrays, stored_as
 from turing_jax.models.tiles import Tiling
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.runtime.devices import local_mesh, on_cpu
-from turing_jax.runtime.spill import empty_table
+from turing_jax.runtime.tables import empty_table
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.encoder import Encode, FrozenBackbone
 from turing_jax.scoring.inference import Pass

@@ -8,8 +8,8 @@ from flax import nnx
 
 from turing_jax.config import Config
 from turing_jax.data.samples import Samples
-from turing_jax.data.splits import limit
 from turing_jax.data.splitting import Dataset
+from turing_jax.grouping import limit
 from turing_jax.models.state import stored_as
 from turing_jax.posthoc.detectors import applicable
 from turing_jax.posthoc.detectors.base import Setup

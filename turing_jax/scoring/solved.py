@@ -19,7 +19,7 @@ from turing_jax.models.state import stored_as
 from turing_jax.posthoc import fused, scores
 from turing_jax.posthoc.solved_exits import Embeddings, SolvedExits
 from turing_jax.posthoc.verdict import SCORE
-from turing_jax.runtime.spill import derived, in_pieces
+from turing_jax.runtime.tables import derived, in_pieces
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.head import DETECTORS_INPUT, RAW_OUTPUTS, Fitting, Head, Scored
 from turing_jax.scoring.inference import gathered

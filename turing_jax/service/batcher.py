@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turing_jax.runtime import heap
+from turing_jax.runtime.process import release_memory
 from turing_jax.scoring.inference import Batch
 from turing_jax.service.served import Served
 
@@ -92,5 +92,5 @@ class Batcher:
             batch.clear()  # or a model that was switched away would stay
             # What one large picture took is not kept for good.
             if time.monotonic() - released >= _SECONDS_BETWEEN_RELEASES:
-                heap.release()
+                release_memory()
                 released = time.monotonic()

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from turing_jax.service.access import Access, is_loopback
+from turing_jax.runtime.listening import Access, is_loopback
 
 HUNG_UP = 499  # as nginx counts a client that has gone
 STALL_SECONDS, _LINGER_SECONDS = 30, 5

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from turing_jax.data.files import some
 from turing_jax.data.formats import file_of
 from turing_jax.data.listing import Entry
 from turing_jax.data.readers import Pictures
@@ -17,7 +16,7 @@ from turing_jax.data.reviews import key_of
 from turing_jax.deploy.decisions import thresholds
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.prediction import verdicts_of
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 from turing_jax.posthoc import blocks
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.posthoc.verdict import MAP

@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 from turing_jax.data import reviews
 from turing_jax.data.spellings import among, composed
 from turing_jax.errors import TuringError
+from turing_jax.runtime.listening import Access
 from turing_jax.runtime.process import printable
 from turing_jax.service import views
-from turing_jax.service.access import Access
 from turing_jax.service.decision_log import DecisionLog
 from turing_jax.service.guard import Guard, as_json, handle_refusals
 from turing_jax.service.pile import Card, Pile

@@ -10,9 +10,8 @@ from turing_jax.data.formats import FileBytes
 from turing_jax.data.readers import Pictures
 from turing_jax.deploy.model import Model
 from turing_jax.errors import TuringError
-from turing_jax.runtime import heap
-from turing_jax.runtime.process import note
-from turing_jax.service.access import Access
+from turing_jax.runtime.listening import Access
+from turing_jax.runtime.process import note, release_memory
 from turing_jax.service.batcher import Batcher, Unavailable
 from turing_jax.service.inbox import Inbox
 from turing_jax.service.monitor import Monitor
@@ -60,7 +59,7 @@ class Service:
         except Exception as error:  # Whatever is wrong with the new model, the old one serves on.
             outcome = "failed"
             note(f"warning: the model was not switched: {' '.join(str(error).splitlines())}")
-        heap.release()
+        release_memory()
         self.monitor.switches.labels(outcome).inc()
 
     def start(self) -> Future[None]:

@@ -18,8 +18,8 @@ from turing_jax.config import Config
 from turing_jax.data.augment import Augmentation
 from turing_jax.errors import Interrupted, TuringError
 from turing_jax.models.state import set_arrays
-from turing_jax.runtime import heap
 from turing_jax.runtime.devices import is_writer, largest_over_processes, on_cpu, replicate, to_host
+from turing_jax.runtime.process import Scratch, release_if_crowded, release_memory
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
 from turing_jax.training.optimiser import make_optimiser
@@ -94,18 +94,18 @@ def _deferred_signals() -> Iterator[list[int]]:
 
 def _in_little_memory(step: Any, mesh: Mesh) -> Callable[..., Any]:
     """Return a function that does what the jitted `step` does, and keeps a CPU's heap compact."""
-    scratch: heap.Scratch | None = None
+    scratch: Scratch | None = None
 
     def run(*arguments: Any) -> Any:
         nonlocal scratch
         if scratch is None:
             # Compiled apart, so that the compiler's memory is gone before the step's is needed.
             needs = step.lower(*arguments).compile().memory_analysis()
-            scratch = heap.Scratch(needs.temp_size_in_bytes, len(mesh.local_devices))
-            heap.release()
+            scratch = Scratch(needs.temp_size_in_bytes, len(mesh.local_devices))
+            release_memory()
         # Until every device is done, the last step still holds its blocks.
         jax.block_until_ready(arguments)
-        heap.release_if_crowded()
+        release_if_crowded()
         scratch.make_room()
         return step(*arguments)
 
@@ -163,11 +163,11 @@ def _diverged(step: int) -> TuringError:
 def _save(state: TrainState, history: History, step: int, checkpoints: Checkpoints) -> None:
     # On a CPU these are views, and the next step cannot reuse the state's buffers while they live.
     arrays = _pack(state, history)
-    heap.release()
+    release_memory()
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise _diverged(step)
     checkpoints.save(step, arrays)
-    heap.release()
+    release_memory()
 
 
 def train(

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from turing_jax.config import items, suggestion
-from turing_jax.errors import TuringError
+from turing_jax.config import items
+from turing_jax.errors import TuringError, suggestion
 from turing_jax.posthoc.detectors.ash import ASH
 from turing_jax.posthoc.detectors.base import Detector
 from turing_jax.posthoc.detectors.fdbd import FDBD
