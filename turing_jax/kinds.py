@@ -28,8 +28,8 @@ from turing_jax.data.vectors import Vectors, holds_features
 from turing_jax.errors import TuringError
 from turing_jax.methods import method_class
 from turing_jax.methods.base import Method
-from turing_jax.models import classifiers
 from turing_jax.models.backbones import backbone_of, check_backbone, load_weights, weights_name
+from turing_jax.models.weights import load_head, published_classes, published_resizing
 from turing_jax.posthoc import detectors
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.encoder import Encoder, FrozenBackbone
@@ -299,7 +299,7 @@ class PublishedClassifier(TrainedNetwork):
 
     def _columns(self, labels: Iterable[Any], config: Config) -> tuple[dict[Any, int], list[Any]]:
         """Each label's column in the classifier, and the names of all its columns."""
-        given, names = list(set(labels)), classifiers.class_names(weights_name(config))
+        given, names = list(set(labels)), published_classes(weights_name(config))
         places = class_indices(given, names, self.match_labels)
         if odd := sorted(str(label) for label, at in zip(given, places, strict=True) if at < 0):
             raise TuringError(
@@ -320,7 +320,7 @@ class PublishedClassifier(TrainedNetwork):
     def reader(self, config: Config, survey: Survey, rules: Rules, listed: bool) -> Pictures:
         if config.data.image_size:
             return super().reader(config, survey, rules, listed)
-        return Pictures(**classifiers.resizing(weights_name(config)), levels=survey.levels)
+        return Pictures(**published_resizing(weights_name(config)), levels=survey.levels)
 
     def relabelled(self, splits: Splits, names: Any, config: Config) -> tuple[Splits, Any]:
         given = {
@@ -339,7 +339,7 @@ class PublishedClassifier(TrainedNetwork):
     ) -> tuple[Scorer, Description]:
         method: Any = description.build_method()
         load_weights(description.config, [method.backbone])
-        classifiers.load_head(method.head.output, weights_name(description.config))
+        load_head(method.head.output, weights_name(description.config))
         return network_scorer(method, description), description
 
     def figures(self, model: Any, test: Judged, strays: dict[str, Judged]) -> dict[str, Any]:

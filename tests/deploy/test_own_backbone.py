@@ -11,7 +11,7 @@ import turing_jax
 from tests.helpers import TINY, digits, snapshot
 from turing_jax import TuringError
 from turing_jax.methods.base import stage_shapes
-from turing_jax.models.own_backbone import check_order
+from turing_jax.models.backbones import check_order
 from turing_jax.models.state import set_mode
 
 

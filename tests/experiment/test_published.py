@@ -20,7 +20,7 @@ from turing_jax.data.dataset import load_dataset, load_ood
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.spellings import of_a_classifier
 from turing_jax.experiment.collation import read_runs
-from turing_jax.models import classifiers
+from turing_jax.models import weights
 from turing_jax.report.comparison import cells
 from turing_jax.report.summary import summary
 
@@ -152,7 +152,7 @@ def test_what_a_published_classifier_cannot_take_is_refused(published, small_vit
     with pytest.raises(TuringError, match="these weights have no classifier"):
         turing_jax.fit(scenes(4), [0, 1] * 2, headless, config="pretrained")
     with pytest.raises(TuringError, match="not known how .* resizes pictures"):
-        classifiers.resizing(small_vit["model.pretrained"])
+        weights.published_resizing(small_vit["model.pretrained"])
 
 
 def test_transformers_resizing_stretches_and_decodes_in_full(tmp_path):
@@ -160,7 +160,7 @@ def test_transformers_resizing_stretches_and_decodes_in_full(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text('{"size": 32}')
     scenes(1, size=(1600, 900))[0].save(path := tmp_path / "large.jpg")
     expected = Image.open(path).resize((32, 32), Image.Resampling.BILINEAR)
-    found = Preprocessing(**classifiers.resizing(str(tmp_path)))(path)
+    found = Preprocessing(**weights.published_resizing(str(tmp_path)))(path)
     np.testing.assert_array_equal(found, expected)
 
 

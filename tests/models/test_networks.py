@@ -13,10 +13,9 @@ from turing_jax.models.backbones import check_backbone
 from turing_jax.models.convolution import plain_convolve
 from turing_jax.models.exits import default_positions
 from turing_jax.models.layers import BatchNorm, ConvNorm, fold
-from turing_jax.models.pretrained import load_pretrained
 from turing_jax.models.resnet import LAYOUTS, Layout, ResNet
 from turing_jax.models.state import get_arrays, set_mode, with_arrays
-from turing_jax.models.weight_files import read_weights
+from turing_jax.models.weights import load_pretrained, read_weights
 from turing_jax.scoring.description import Description
 
 RNG = np.random.default_rng

@@ -9,9 +9,9 @@ from scipy.special import erf, softmax
 import turing_jax
 from tests.helpers import digits, vit_weights
 from turing_jax import TuringError
-from turing_jax.models.pretrained import _bicubic, load_vit
 from turing_jax.models.state import prepared
 from turing_jax.models.vit import Layout, ViT
+from turing_jax.models.weights import _bicubic, load_vit
 
 WIDTH = 128  # two heads
 

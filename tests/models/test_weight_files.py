@@ -11,7 +11,7 @@ from tests.helpers import digits, vit_weights
 from turing_jax import TuringError
 from turing_jax.config import load_config, override
 from turing_jax.models.backbones import BACKBONES, moments_of
-from turing_jax.models.weight_files import PINS, find_weights
+from turing_jax.models.weights import PINS, find_weights
 
 STATED = (0.1, 0.2, 0.3), (0.4, 0.5, 0.6)
 TRANSFORMERS = dict(zip(("image_mean", "image_std"), STATED, strict=True))

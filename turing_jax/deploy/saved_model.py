@@ -23,7 +23,7 @@ from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
 from turing_jax.errors import TuringError
 from turing_jax.kinds import Kind, build_scorer, kind_of
-from turing_jax.models.own_backbone import check_probe, probe
+from turing_jax.models.backbones import check_probe, probe
 from turing_jax.models.state import arrays_digest, get_arrays, restore, stored_as
 from turing_jax.posthoc.detectors import DETECTORS
 from turing_jax.runtime.devices import local_mesh

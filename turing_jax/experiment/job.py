@@ -11,7 +11,7 @@ from turing_jax.data.ood import OodPart
 from turing_jax.data.splitting import Dataset
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.run_folder import RunFolder
-from turing_jax.models.weight_files import Moments
+from turing_jax.models.weights import Normalisation
 from turing_jax.scoring.description import Description
 from turing_jax.serialization.spec import reader_spec
 
@@ -19,7 +19,7 @@ from turing_jax.serialization.spec import reader_spec
 class Pretrained(NamedTuple):
     sha256: str
     revision: str  # on Hugging Face
-    moments: Moments | None  # None where they are the training images'
+    moments: Normalisation | None  # None where they are the training images'
 
 
 class Snapshot(NamedTuple):

@@ -30,10 +30,16 @@ from turing_jax.experiment.provenance import code_digest, code_record
 from turing_jax.experiment.run_folder import RunFolder
 from turing_jax.kinds import check_config, kind_of
 from turing_jax.methods.base import Method, stage_shapes
-from turing_jax.models import own_backbone
-from turing_jax.models.backbones import backbone_of, moments_of, weights_name
+from turing_jax.models.backbones import (
+    backbone_of,
+    check_order,
+    check_probe,
+    moments_of,
+    probe,
+    weights_name,
+)
 from turing_jax.models.state import arrays_digest
-from turing_jax.models.weight_files import Moments, find_weights, revision_of
+from turing_jax.models.weights import Normalisation, find_weights, revision_of
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
 from turing_jax.runtime.process import release_memory
 from turing_jax.runtime.storage import digest, local_path, read_json, sha256
@@ -71,7 +77,7 @@ def _describe(
     config: Config,
     dataset: Dataset,
     backbone: nnx.Module | None,
-    moments: Moments | None,
+    moments: Normalisation | None,
 ) -> Description:
     row, shape = backbone_of(config), dataset.reader.shape
     dtype = kind_of(config).dtype(config)
@@ -84,7 +90,7 @@ def _describe(
     if backbone is None or row.build:
         return description
     stage_shapes(backbone, shape)
-    return replace(description, probe=own_backbone.probe(backbone, shape))
+    return replace(description, probe=probe(backbone, shape))
 
 
 def _inputs_digest(job: Job) -> str:
@@ -189,7 +195,7 @@ def prepare(
         weights = weights._replace(moments=(first.mean, first.std))
     description = _describe(config, dataset, backbone, weights.moments)
     if backbone is not None and description.probe and not begun:
-        own_backbone.check_order(backbone, dataset.reader.shape)
+        check_order(backbone, dataset.reader.shape)
     groups = [each.groups.tolist() for each in (dataset.train, dataset.holdout, dataset.ordinary)]
     if config.data.add:
         groups += [dataset.train.picked.tolist(), dataset.train.vouched.tolist()]
@@ -230,7 +236,7 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
     resumes = kind_of(config).resumes
     with folder.locked(resumes):
         folder.check(config, job.facts)
-        own_backbone.check_probe(folder.stored().get("probe"), job.description.probe, folder.path)
+        check_probe(folder.stored().get("probe"), job.description.probe, folder.path)
         _warn_if_edited(job)
         _warn_if_less_is_added(job)
         has_network, current = _stored_model(job)

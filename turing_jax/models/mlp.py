@@ -8,8 +8,7 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.models.convolution import Maps, convolve
-from turing_jax.models.layers import along_channels
-from turing_jax.models.spectral import SpectralBound
+from turing_jax.models.layers import SpectralBound, along_channels
 from turing_jax.models.state import stored_as
 
 
