@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from turing_jax.methods.turing.network import mixed_pool
 from turing_jax.models import convolution
 from turing_jax.models.convolution import convolve, plain_convolve
-from turing_jax.models.exits import mixed_pool
 from turing_jax.models.layers import relu
 from turing_jax.models.resnet import max_pool
 

@@ -8,9 +8,9 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from turing_jax import TuringError
 from turing_jax.methods.base import cross_entropy
-from turing_jax.models.exits import Exit
+from turing_jax.methods.turing.laplace import Precision
+from turing_jax.methods.turing.network import Exit
 from turing_jax.models.gp import GaussianProcess
-from turing_jax.posthoc.covariance import Precision
 
 RNG = np.random.default_rng
 PAPER = {"projection": 64, "features": 512, "amplitude": 0.5, "length_scale": 1, "ridge": 1}

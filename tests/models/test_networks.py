@@ -9,9 +9,9 @@ from tests.helpers import tiny
 from turing_jax import TuringError
 from turing_jax.config import load_config, override
 from turing_jax.data.readers import Pictures
+from turing_jax.methods.turing.network import default_positions
 from turing_jax.models.backbones import check_backbone
 from turing_jax.models.convolution import plain_convolve
-from turing_jax.models.exits import default_positions
 from turing_jax.models.layers import BatchNorm, ConvNorm, fold
 from turing_jax.models.resnet import LAYOUTS, Layout, ResNet
 from turing_jax.models.state import get_arrays, set_mode, with_arrays

@@ -3,11 +3,9 @@
 from turing_jax.config import PRETRAINED
 from turing_jax.errors import TuringError, suggestion
 from turing_jax.methods.base import Method
-from turing_jax.methods.dnn import DNN, PublishedDNN
+from turing_jax.methods.baselines import DNN, SNGP, Ensemble, PublishedDNN
 from turing_jax.methods.duq import DUQ
-from turing_jax.methods.ensemble import Ensemble
-from turing_jax.methods.sngp import SNGP
-from turing_jax.methods.turing import Turing
+from turing_jax.methods.turing.network import Turing
 
 METHODS: dict[str, type[Method]] = {
     "turing": Turing,

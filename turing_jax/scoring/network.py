@@ -14,11 +14,11 @@ from turing_jax.data.samples import Samples
 from turing_jax.data.splits import by_group
 from turing_jax.grouping import limit
 from turing_jax.methods.base import Method, Outputs
+from turing_jax.methods.turing.laplace import fitting_posteriors
 from turing_jax.models.gp import GaussianProcess, LinearHead
 from turing_jax.models.layers import fold, normalise
 from turing_jax.models.state import Arrays, get_arrays, stored_as, with_arrays
 from turing_jax.posthoc import fused, scores
-from turing_jax.posthoc.covariance import fitting_posteriors
 from turing_jax.posthoc.density import Gaussians, Moments, least_distance
 from turing_jax.posthoc.statistics import channel_statistics, pixel_statistics
 from turing_jax.posthoc.temperature import fit_temperature

@@ -1,4 +1,6 @@
-"""A deep ensemble of plain networks, trained side by side or taken from finished runs."""
+"""The paper's simple baselines: a plain network, SNGP and a deep ensemble. DUQ has its own file."""
+
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,15 +8,46 @@ from flax import nnx
 from jaxtyping import Array
 
 from turing_jax.methods.base import Blueprint, Labels, Method, Outputs
-from turing_jax.methods.dnn import DNN
+from turing_jax.models.backbones import Backbone
 from turing_jax.models.convolution import Maps
-from turing_jax.models.gp import Logits
+from turing_jax.models.gp import LinearHead, Logits
 from turing_jax.models.layers import along_channels
 from turing_jax.models.state import Fixed, stored_as
 from turing_jax.posthoc import scores
+from turing_jax.posthoc.scores import dempster_shafer
+
+
+class DNN(Method):
+    """A plain network, scored by softmax, entropy and energy."""
+
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__(plan)
+        self.head = LinearHead(self.feature_size, plan.classes, plan.rng)
+
+
+class PublishedDNN(DNN):
+    """It pools the last stage as its publisher's classifier did."""
+
+    def pool_of(self, row: Backbone) -> Callable[[Maps], Array]:
+        return row.pool_of_its_head or row.pool
+
+
+class SNGP(Method):
+    """A spectrally bounded network under a Gaussian-process head (Liu et al. 2020)."""
+
+    default_spectral_norm = "all"
+
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__(plan)
+        self.head = plan.gp(self.feature_size, **plan.config.sngp)
+
+    def scores(self, outputs: Outputs) -> dict[str, Array]:
+        return super().scores(outputs) | {"sngp": dempster_shafer(outputs.logits)}
 
 
 class Ensemble(Method):
+    """Plain networks, trained side by side or taken from finished runs."""
+
     array_keys = stored_as("members", "input_scale", "input_shift")
 
     def __init__(self, plan: Blueprint) -> None:
