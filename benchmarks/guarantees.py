@@ -10,15 +10,16 @@ from pathlib import Path
 import numpy as np
 
 import turing_jax
+from turing_jax.calibration import conformal
+from turing_jax.calibration.conformal import RISK, Labelled, acceptance, least_probabilities
 from turing_jax.data.dataset import load_dataset
 from turing_jax.experiment.run_folder import read_run
-from turing_jax.posthoc import conformal, guarantees
 from turing_jax.runtime.process import Parser, run_command, tune
 
 _COVERAGE, _FOR_COVERAGE = 0.9, 500
 
 
-def report(held: guarantees.Labelled, size: int, error_rate: float, splits: int) -> str:
+def report(held: Labelled, size: int, error_rate: float, splits: int) -> str:
     """The images stand for the population: each calibration set is drawn from them with
     replacement, so that the true error of any threshold is known exactly."""
     doubt, wrong, truth, p_value, _ = held
@@ -28,17 +29,17 @@ def report(held: guarantees.Labelled, size: int, error_rate: float, splits: int)
         as_low = np.searchsorted(np.sort(p_value[drawn]), p_value, "right")
         kept = ~conformal.flagged((1 + as_low) / (1 + size), size, 0.05)
         used = drawn[kept[drawn]]
-        taken = kept & (doubt < guarantees.acceptance(doubt[used], wrong[used], error_rate)[0])
+        taken = kept & (doubt < acceptance(doubt[used], wrong[used], error_rate)[0])
         order = rng.permutation(len(doubt))
-        own = guarantees.Labelled(*(column[order[:_FOR_COVERAGE]] for column in held))
-        least = guarantees.least_probabilities(own, int(held.label.max()) + 1, _COVERAGE)
+        own = Labelled(*(column[order[:_FOR_COVERAGE]] for column in held))
+        least = least_probabilities(own, int(held.label.max()) + 1, _COVERAGE)
         covered = truth >= least[held.label.astype(int)]
         exceeded = wrong[taken].sum() > error_rate * taken.sum()
         rows.append([taken.mean(), exceeded, covered[order[_FOR_COVERAGE:]].mean()])
     accepted, exceeded, covered = np.mean(rows, axis=0)
     return (
         f"{splits} calibration sets of {size} from {len(doubt)} images, error rate {error_rate:g}: "
-        f"{accepted:.1%} accepted; the rate exceeded in {exceeded:.1%} ({guarantees.RISK:.0%} is "
+        f"{accepted:.1%} accepted; the rate exceeded in {exceeded:.1%} ({RISK:.0%} is "
         f"allowed). Coverage from {_FOR_COVERAGE} images at {_COVERAGE:.0%}: {covered:.2%}"
     )
 
@@ -57,7 +58,7 @@ def main() -> None:
     found = model.predict(part.images[:])
     truth = found.probabilities[np.arange(len(part)), part.labels]
     wrong = found.class_index != part.labels
-    held = guarantees.Labelled(1 - found.confidence, wrong, truth, found.p_value, part.labels)
+    held = Labelled(1 - found.confidence, wrong, truth, found.p_value, part.labels)
     held = held if len(dataset.test) else model.scorer.verdict.labelled_images()
     for error_rate in flags.error_rate:
         print(report(held, flags.calibration, error_rate, flags.splits))

@@ -16,13 +16,13 @@ import numpy as np
 from PIL import Image
 
 from turing_jax import experiment, load, metrics
+from turing_jax.calibration.verdict import MAP
 from turing_jax.config import Config, items, load_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.samples import Samples
 from turing_jax.data.splitting import Dataset
 from turing_jax.data.true_masks import with_true_masks
 from turing_jax.posthoc.defect_maps import enlarged
-from turing_jax.posthoc.verdict import MAP
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.process import Parser, run_command, tune
 from turing_jax.runtime.storage import local_path

@@ -15,6 +15,7 @@ import numpy as np
 from flax import nnx
 
 from benchmarks.workers import Job, peak_megabytes
+from turing_jax.calibration.verdict import SCORE
 from turing_jax.config import base_config, override
 from turing_jax.data.augment import Augmentation
 from turing_jax.data.dataset import load_dataset
@@ -26,7 +27,6 @@ from turing_jax.deploy.prediction import VERDICT_OUTPUTS
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.kinds import build_scorer, network_scorer
 from turing_jax.models.resnet import LAYOUTS
-from turing_jax.posthoc.verdict import SCORE
 from turing_jax.runtime.devices import local_mesh, make_mesh, mesh_for, on_cpu
 from turing_jax.runtime.process import tune
 from turing_jax.scoring.description import Description

@@ -11,13 +11,13 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from benchmarks.workers import Job
+from turing_jax.calibration.verdict import thresholds
 from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.readers import Pictures
 from turing_jax.data.vectors import Vectors
-from turing_jax.deploy.decisions import thresholds
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.onnx_export import export_onnx
 from turing_jax.kinds import build_scorer

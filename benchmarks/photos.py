@@ -18,6 +18,14 @@ import numpy as np
 from benchmarks.photo_changes import COPIES, HARMFUL, HARMLESS, Change, other_camera
 from benchmarks.plain_recipe import PlainRecipe
 from turing_jax import metrics
+from turing_jax.calibration.drift import bounded, drifted_source
+from turing_jax.calibration.verdict import (
+    HEAD_OUTPUTS,
+    SCORE,
+    CalibrationSet,
+    HeadOutputs,
+    thresholds,
+)
 from turing_jax.config import Config, load_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.decoding import decoded
@@ -28,11 +36,8 @@ from turing_jax.data.pictures import read_picture
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Samples, Source
 from turing_jax.data.sources import open_source
-from turing_jax.deploy.decisions import thresholds
 from turing_jax.kinds import build_scorer
 from turing_jax.models.backbones import backbone_of
-from turing_jax.posthoc.drift import bounded, drifted_source
-from turing_jax.posthoc.verdict import HEAD_OUTPUTS, SCORE, CalibrationSet, HeadOutputs
 from turing_jax.report.tables import Table, as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, tune

@@ -14,13 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from turing_jax import metrics
+from turing_jax.calibration.verdict import SCORE, thresholds
 from turing_jax.commands.train import settings_in
 from turing_jax.config import load_config, override
-from turing_jax.deploy.decisions import thresholds
 from turing_jax.deploy.onnx_export import export_onnx, int8_encoding
 from turing_jax.experiment import stages
 from turing_jax.experiment.run_folder import RunFolder
-from turing_jax.posthoc.verdict import SCORE
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, tune

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from turing_jax import metrics
-from turing_jax.posthoc import fused
-from turing_jax.posthoc.verdict import Constants
+from turing_jax.calibration import fused
+from turing_jax.calibration.verdict import Constants
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.process import Parser, run_command
 from turing_jax.runtime.storage import read_json

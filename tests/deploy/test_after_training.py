@@ -11,8 +11,8 @@ from sklearn import metrics
 import turing_jax
 from tests.helpers import digits, noise, save_digits
 from turing_jax import TuringError
+from turing_jax.calibration.drift import BatchSummary
 from turing_jax.deploy.recalibration import seems_to_guess
-from turing_jax.report.batch_summary import BatchSummary
 
 
 @pytest.fixture(scope="module")

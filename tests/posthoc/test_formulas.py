@@ -10,11 +10,11 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 from tests.helpers import noise
-from turing_jax.posthoc import conformal, fused, scores
-from turing_jax.posthoc.density import Moments, least_distance
+from turing_jax.calibration import conformal, fused
+from turing_jax.calibration.temperature import fit_temperature
+from turing_jax.posthoc import scores
+from turing_jax.posthoc.density import Moments, channel_statistics, least_distance, pixel_statistics
 from turing_jax.posthoc.neighbours import kth_distance
-from turing_jax.posthoc.statistics import channel_statistics, pixel_statistics
-from turing_jax.posthoc.temperature import fit_temperature
 
 
 @pytest.fixture

@@ -3,15 +3,15 @@ import pytest
 from scipy.stats import binom
 
 from turing_jax import TuringError
-from turing_jax.posthoc import guarantees
-from turing_jax.posthoc.conformal import group_quantiles
-from turing_jax.posthoc.drift import drifted_source
-from turing_jax.posthoc.verdict import CalibrationSet, Constants, HeadOutputs, Verdict
+from turing_jax.calibration import conformal
+from turing_jax.calibration.conformal import group_quantiles
+from turing_jax.calibration.drift import drifted_source
+from turing_jax.calibration.verdict import CalibrationSet, Constants, HeadOutputs, Verdict
 
 
 def test_the_images_needed_are_the_binomial_bounds():
-    assert guarantees.images_needed(0, 0.02) == np.ceil(np.log(0.1) / np.log(0.98)) == 114
-    needed = guarantees.images_needed(7, 0.05)
+    assert conformal.images_needed(0, 0.02) == np.ceil(np.log(0.1) / np.log(0.98)) == 114
+    needed = conformal.images_needed(7, 0.05)
     assert binom.cdf(7, needed, 0.05) <= 0.1 < binom.cdf(7, needed - 1, 0.05)
 
 
@@ -20,25 +20,25 @@ def test_the_accepted_error_exceeds_its_rate_in_at_most_a_tenth_of_calibrations(
     rng, bounds = np.random.default_rng(0), []
     for _ in range(400):
         doubt = rng.random(1000)
-        bounds.append(guarantees.acceptance(doubt, rng.random(1000) < doubt / 5, 0.05).doubt_below)
+        bounds.append(conformal.acceptance(doubt, rng.random(1000) < doubt / 5, 0.05).doubt_below)
     assert 0.01 < np.mean(np.array(bounds) > 0.5) <= 0.1
     assert np.median(bounds) > 0.3
 
 
 def test_a_rate_that_cannot_be_held_says_how_many_images_would():
     doubt = np.arange(100.0)
-    assert "needs at least 114" in guarantees.acceptance(doubt, doubt < 0, 0.02).shortfall
-    unlucky = guarantees.acceptance(doubt, doubt == 3, 0.05)
+    assert "needs at least 114" in conformal.acceptance(doubt, doubt < 0, 0.02).shortfall
+    unlucky = conformal.acceptance(doubt, doubt == 3, 0.05)
     assert unlucky.doubt_below == -np.inf and "images like these 100 would do" in unlucky.shortfall
-    assert guarantees.acceptance(doubt, doubt < 0, 0.05).doubt_below == np.inf
+    assert conformal.acceptance(doubt, doubt < 0, 0.05).doubt_below == np.inf
 
 
 def test_candidates_cover_as_often_as_asked():
     draws = np.random.default_rng(0).random((4000, 19))
-    covered = [1 - guarantees.least_probability(truth, 0.9) for truth in draws]
+    covered = [1 - conformal.least_probability(truth, 0.9) for truth in draws]
     assert np.mean(covered) == pytest.approx(0.9, abs=0.003)
     with pytest.raises(TuringError, match="needs at least 99 labelled"):
-        guarantees.least_probability(draws[0], 0.99)
+        conformal.least_probability(draws[0], 0.99)
 
 
 def test_one_small_set_gives_both_the_scales_and_an_honest_rate():
@@ -65,7 +65,7 @@ def test_a_stricter_error_rate_accepts_a_subset():
     for count in rng.integers(100, 2000, 60):
         doubt = rng.random(count)
         wrong = rng.random(count) < rng.uniform(0, 0.02) + rng.uniform(0, 0.2) * doubt**2
-        bounds = [guarantees.acceptance(doubt, wrong, rate).doubt_below for rate in rates]
+        bounds = [conformal.acceptance(doubt, wrong, rate).doubt_below for rate in rates]
         assert bounds == sorted(bounds)
 
 

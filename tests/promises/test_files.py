@@ -29,11 +29,11 @@ from tests.helpers import (
     snapshot,
 )
 from turing_jax import TuringError, experiment
+from turing_jax.calibration.verdict import Constants
 from turing_jax.commands import calibrate, predict, train
 from turing_jax.config import load_config, override
 from turing_jax.data import cache
 from turing_jax.experiment.collation import read_runs, write_comparison
-from turing_jax.posthoc.verdict import Constants
 
 
 @pytest.fixture(autouse=True)

@@ -95,8 +95,8 @@ class _Chunks(NamedTuple):
 
 
 def _judged(model: "Model", flags: argparse.Namespace, stream: Callable[..., Any]) -> _Chunks:
+    from turing_jax.calibration.drift import BatchSummary
     from turing_jax.deploy.map_files import MapFiles
-    from turing_jax.report.batch_summary import BatchSummary
 
     inputs, drawn = flags.inputs, None
     if flags.maps:

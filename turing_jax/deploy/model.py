@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from turing_jax.calibration.verdict import MAP, SCORE, Thresholds, thresholds
 from turing_jax.data.decoding import at_once
 from turing_jax.data.images import ClassName, Images
 from turing_jax.data.inputs import is_path
 from turing_jax.data.samples import Samples
-from turing_jax.deploy.decisions import Thresholds, thresholds
 from turing_jax.deploy.early_prediction import EarlyPrediction, EarlyPredictor
 from turing_jax.deploy.onnx_export import export_onnx
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, verdicts_of
 from turing_jax.deploy.saved_model import Contents, load_contents, save_model
 from turing_jax.errors import TuringError
-from turing_jax.posthoc.verdict import MAP, SCORE
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.storage import local_path

@@ -10,16 +10,15 @@ import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
+from turing_jax.calibration.verdict import DECISIONS, MAP, SCORE, Thresholds
 from turing_jax.data.images import Images
 from turing_jax.data.onnx_resizing import enlarge_map
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
-from turing_jax.deploy.decisions import DECISIONS, Thresholds
 from turing_jax.deploy.onnx_probe import check_probe, probe_of
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, missing_extra
 from turing_jax.methods.base import Method
-from turing_jax.posthoc.verdict import MAP, SCORE
 from turing_jax.runtime.storage import replacing
 from turing_jax.runtime.tables import empty_table
 from turing_jax.scoring.encoder import Encode, Encoder

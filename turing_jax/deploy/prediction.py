@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from turing_jax.calibration.verdict import DECISIONS, MAP, SCORE, Thresholds
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
-from turing_jax.deploy.decisions import DECISIONS, Thresholds
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.posthoc import defect_maps
-from turing_jax.posthoc.verdict import MAP, SCORE
 from turing_jax.scoring.inference import Batch
 from turing_jax.scoring.panel import NEAREST
 

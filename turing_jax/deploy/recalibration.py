@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from flax import nnx
 
+from turing_jax.calibration.outliers import unknown_kind
+from turing_jax.calibration.verdict import HEAD_OUTPUTS, HeadOutputs, Verdict
 from turing_jax.data.identity import FEWEST_SUBFOLDERS
 from turing_jax.data.images import ClassName
 from turing_jax.data.ledger import Ledger
@@ -20,8 +22,6 @@ from turing_jax.deploy.intake import warn_of_unknown
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, some
 from turing_jax.posthoc.neighbours import unit
-from turing_jax.posthoc.outliers import unknown_kind
-from turing_jax.posthoc.verdict import HEAD_OUTPUTS, HeadOutputs, Verdict
 from turing_jax.runtime.process import note
 from turing_jax.scoring.head import Scored
 

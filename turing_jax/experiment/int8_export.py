@@ -4,7 +4,7 @@ import os
 import warnings
 from typing import Any
 
-from turing_jax.deploy.decisions import thresholds
+from turing_jax.calibration.verdict import thresholds
 from turing_jax.deploy.model import load
 from turing_jax.deploy.onnx_export import export_onnx, int8_encoding
 from turing_jax.errors import TuringError

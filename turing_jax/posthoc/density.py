@@ -1,15 +1,17 @@
-"""Class-conditional Gaussians with a shared covariance, fitted in one streaming pass."""
+"""Class-conditional Gaussians with a shared covariance, and the statistics that they are of."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt8
 
 from turing_jax.errors import TuringError
 
 _MOST_DIMS = 2048  # a covariance takes the square of this
+
+_SMALLEST_SIDE = 4
 
 
 def _folded(x: Any, dims: int) -> Any:
@@ -98,3 +100,52 @@ def least_distance(gaussians: Gaussians, x: Float[Array, "batch dims"]) -> Float
     white = (_folded(x, len(origin)) - origin[None]) @ whitener
     nearest = (jnp.square(centres).sum(-1)[None] - 2 * white @ centres.T).min(-1)
     return jnp.maximum(jnp.square(white).sum(-1) + nearest, 0)
+
+
+def channel_statistics(x: Float[Array, "batch height width channels"], most: int) -> Array:
+    """Each channel's spatial mean and log standard deviation."""
+    x = x[..., :most].astype(jnp.float32)
+    mean = x.mean((1, 2))
+    if x.shape[1] * x.shape[2] == 1:
+        return mean
+    variance = jnp.square(x - mean[:, None, None]).mean((1, 2))
+    return jnp.concatenate([mean, 0.5 * jnp.log(variance + 1e-4)], axis=-1)
+
+
+def _opponent_colours(x: Array) -> Float[Array, "batch channels height width"]:
+    if x.shape[-1] != 3:
+        return x.transpose(0, 3, 1, 2)
+    red, green, blue = x[..., 0], x[..., 1], x[..., 2]
+    return jnp.stack([(red + green + blue) / 3, red - green, (red + green) / 2 - blue], axis=1)
+
+
+def _across(x: Array) -> Array:
+    return x[..., 1:] - x[..., :-1]
+
+
+def _down(x: Array) -> Array:
+    return x[..., 1:, :] - x[..., :-1, :]
+
+
+def _halved(x: Array) -> Array:
+    batch, channels, height, width = x.shape
+    even = x[..., : height // 2 * 2, : width // 2 * 2]
+    return even.reshape(batch, channels, height // 2, 2, width // 2, 2).mean((3, 5))
+
+
+def pixel_statistics(pixels: UInt8[Array, "batch height width channels"], scales: int) -> Array:
+    """For brightness and two colour differences: the level, the contrast, and the log power of
+    six finite differences at full and at half size."""
+    x = _opponent_colours(pixels.astype(jnp.float32))
+    level = x.mean((2, 3))
+    bands = [x - level[..., None, None]]
+    for _ in range(scales):
+        if min(x.shape[2:]) < _SMALLEST_SIDE:
+            break
+        dx, dy = _across(x), _down(x)
+        dxx = _across(dx)
+        bands += [dx, dy, _down(dx), dxx, _down(dy), _down(_down(dxx))]
+        x = _halved(x)
+    # One grey level squared is the rounding noise of 8 bits: below it, power means nothing.
+    powers = [jnp.log(jnp.square(band).mean((2, 3)) + 1) for band in bands]
+    return jnp.concatenate([level / 64, *powers], axis=-1)

@@ -10,11 +10,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from turing_jax.calibration import fused, outliers
+from turing_jax.calibration.verdict import Constants, HeadOutputs
 from turing_jax.models.state import Arrays, stored_as
-from turing_jax.posthoc import fused, outliers, regression
+from turing_jax.posthoc import regression
 from turing_jax.posthoc.neighbours import nearest_of_others, unit
 from turing_jax.posthoc.regression import relative_kernel, times, variance_gaps
-from turing_jax.posthoc.verdict import Constants, HeadOutputs
 from turing_jax.runtime.tables import derived, in_pieces
 
 Embeddings = list[Any]  # for each exit from shallow to deep, a table of (images, parts, dims)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from flax import nnx
 
+from turing_jax.calibration.verdict import Constants
 from turing_jax.config import Config
 from turing_jax.data.images import ClassName
 from turing_jax.data.readers import Reader
 from turing_jax.methods import method_class
 from turing_jax.methods.base import Blueprint, Method
-from turing_jax.posthoc.verdict import Constants
 
 
 @dataclass(frozen=True)

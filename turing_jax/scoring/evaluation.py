@@ -7,12 +7,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from turing_jax import metrics
+from turing_jax.calibration.verdict import MAP, SCORE, Verdict
 from turing_jax.data.images import ClassName
 from turing_jax.data.ood import UNSEEN, OodPart
 from turing_jax.data.samples import Samples
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.posthoc import early_exit
-from turing_jax.posthoc.verdict import MAP, SCORE, Verdict
 from turing_jax.scoring import promises
 from turing_jax.scoring.encoder import Encode
 from turing_jax.scoring.head import Scored

@@ -8,14 +8,14 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from turing_jax.calibration.outliers import far_out
+from turing_jax.calibration.verdict import HEAD_OUTPUTS, CalibrationSet, HeadOutputs, Verdict
 from turing_jax.config import Config
 from turing_jax.data.images import Images
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.samples import Samples
 from turing_jax.data.splitting import Dataset
 from turing_jax.errors import TuringError
-from turing_jax.posthoc.outliers import far_out
-from turing_jax.posthoc.verdict import HEAD_OUTPUTS, CalibrationSet, HeadOutputs, Verdict
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.scoring.encoder import Encode
 from turing_jax.scoring.inference import Pass

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from turing_jax import metrics
+from turing_jax.calibration import conformal
+from turing_jax.calibration.verdict import MAP, SCORE, Verdict
 from turing_jax.data.ood import UNSEEN
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.data.true_masks import read_mask
-from turing_jax.posthoc import conformal
 from turing_jax.posthoc.defect_maps import enlarged
 from turing_jax.posthoc.pixel_metrics import PixelCounts
-from turing_jax.posthoc.verdict import MAP, SCORE, Verdict
 from turing_jax.scoring.inference import Batch
 
 _RATES = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)

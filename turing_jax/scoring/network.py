@@ -10,6 +10,9 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, UInt8
 
+from turing_jax.calibration import fused
+from turing_jax.calibration.temperature import fit_temperature
+from turing_jax.calibration.verdict import SCORE, HeadOutputs
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import by_group
 from turing_jax.grouping import limit
@@ -18,11 +21,14 @@ from turing_jax.methods.turing.laplace import fitting_posteriors
 from turing_jax.models.gp import GaussianProcess, LinearHead
 from turing_jax.models.layers import fold, normalise
 from turing_jax.models.state import Arrays, get_arrays, stored_as, with_arrays
-from turing_jax.posthoc import fused, scores
-from turing_jax.posthoc.density import Gaussians, Moments, least_distance
-from turing_jax.posthoc.statistics import channel_statistics, pixel_statistics
-from turing_jax.posthoc.temperature import fit_temperature
-from turing_jax.posthoc.verdict import SCORE, HeadOutputs
+from turing_jax.posthoc import scores
+from turing_jax.posthoc.density import (
+    Gaussians,
+    Moments,
+    channel_statistics,
+    least_distance,
+    pixel_statistics,
+)
 from turing_jax.runtime.devices import local_mesh, make_mesh, on_cpu
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.early_exit import EarlyExit

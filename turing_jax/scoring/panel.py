@@ -8,12 +8,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from turing_jax.calibration.verdict import SCORE
 from turing_jax.grouping import limit
 from turing_jax.models.state import Arrays
 from turing_jax.posthoc.detectors import DETECTORS
 from turing_jax.posthoc.detectors.base import Detector, Setup
 from turing_jax.posthoc.neighbours import nearest
-from turing_jax.posthoc.verdict import SCORE
 
 NEAREST = 3
 AddBatch = Callable[[slice, Mapping[str, Any]], None]

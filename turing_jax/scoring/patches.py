@@ -8,16 +8,16 @@ import numpy as np
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
+from turing_jax.calibration import outliers
+from turing_jax.calibration.fused import UNWATCHED
+from turing_jax.calibration.verdict import MAP, RAW_MAP, SCORE, HeadOutputs
 from turing_jax.config import Config
 from turing_jax.data.images import Images
 from turing_jax.data.samples import Samples
 from turing_jax.grouping import group_sizes
 from turing_jax.models.state import Arrays, stored_as
-from turing_jax.posthoc import outliers
 from turing_jax.posthoc.coreset import Coreset, log_gaps
-from turing_jax.posthoc.fused import UNWATCHED
 from turing_jax.posthoc.regression import times
-from turing_jax.posthoc.verdict import MAP, RAW_MAP, SCORE, HeadOutputs
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.head import DETECTORS_INPUT, RAW_OUTPUTS, Fitting, Head, Scored
 

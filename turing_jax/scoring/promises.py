@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import scipy
 
+from turing_jax.calibration.fused import CLASS_ALLOWANCE
+from turing_jax.calibration.verdict import Verdict
 from turing_jax.data.images import ClassName
 from turing_jax.data.samples import Samples
 from turing_jax.grouping import group_sizes
-from turing_jax.posthoc.relief import CLASS_ALLOWANCE
-from turing_jax.posthoc.verdict import Verdict
 from turing_jax.scoring.inference import Batch
 
 ERROR_RATES, _UNCOVERED = (0.01, 0.02, 0.05), 0.1

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from turing_jax.calibration.verdict import SCORE, HeadOutputs, Verdict
 from turing_jax.config import Config
 from turing_jax.data.samples import Samples
 from turing_jax.data.splitting import Dataset
@@ -13,7 +14,6 @@ from turing_jax.grouping import limit
 from turing_jax.models.state import stored_as
 from turing_jax.posthoc.detectors import applicable
 from turing_jax.posthoc.detectors.base import Setup
-from turing_jax.posthoc.verdict import SCORE, HeadOutputs, Verdict
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.encoder import Encode, Encoder
 from turing_jax.scoring.head import DETECTORS_INPUT, Fitting, Head, Scored

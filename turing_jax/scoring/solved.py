@@ -10,15 +10,16 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from turing_jax.calibration import fused
+from turing_jax.calibration.verdict import SCORE
 from turing_jax.data.images import Images
 from turing_jax.data.samples import Samples
 from turing_jax.data.shifts import HARMLESS, RUINOUS, changed
 from turing_jax.errors import TuringError
 from turing_jax.grouping import firsts, group_sizes
 from turing_jax.models.state import stored_as
-from turing_jax.posthoc import fused, scores
+from turing_jax.posthoc import scores
 from turing_jax.posthoc.solved_exits import Embeddings, SolvedExits
-from turing_jax.posthoc.verdict import SCORE
 from turing_jax.runtime.tables import derived, in_pieces
 from turing_jax.scoring.description import Description
 from turing_jax.scoring.head import DETECTORS_INPUT, RAW_OUTPUTS, Fitting, Head, Scored

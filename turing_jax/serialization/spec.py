@@ -6,13 +6,13 @@ A row may be renamed or deleted freely. A new one needs a value for the files th
 
 from typing import Any
 
+from turing_jax.calibration.verdict import Constants
 from turing_jax.config import Config, config_from
 from turing_jax.data.readers import Pictures, Reader
 from turing_jax.data.rules import Rules
 from turing_jax.data.vectors import Vectors
 from turing_jax.kinds import kind_of
 from turing_jax.models.state import stored_as
-from turing_jax.posthoc.verdict import Constants
 from turing_jax.scoring.description import Description
 
 

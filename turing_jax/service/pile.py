@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from turing_jax.calibration.verdict import MAP, thresholds
 from turing_jax.data.formats import file_of
 from turing_jax.data.listing import Entry
 from turing_jax.data.readers import Pictures
 from turing_jax.data.reviews import key_of
-from turing_jax.deploy.decisions import thresholds
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.prediction import verdicts_of
 from turing_jax.errors import TuringError, some
 from turing_jax.posthoc import blocks
 from turing_jax.posthoc.neighbours import unit
-from turing_jax.posthoc.verdict import MAP
 from turing_jax.report.verdicts import columns_of, rows_of
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.storage import sha256

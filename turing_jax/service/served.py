@@ -10,15 +10,15 @@ import numpy as np
 from PIL import Image
 from starlette.exceptions import HTTPException
 
+from turing_jax.calibration import drift
+from turing_jax.calibration.verdict import Thresholds, thresholds
 from turing_jax.data.formats import FileBytes
 from turing_jax.data.images import Images
 from turing_jax.data.readers import Pictures
 from turing_jax.data.rules import MOST_PIXELS
 from turing_jax.data.samples import Samples
-from turing_jax.deploy.decisions import Thresholds, thresholds
 from turing_jax.deploy.model import SMALL_BATCHES, Model
 from turing_jax.deploy.prediction import Prediction, located, verdicts_of
-from turing_jax.posthoc import drift
 from turing_jax.report.galleries import data_url, encoded
 from turing_jax.report.overlay import overlaid
 from turing_jax.report.verdicts import Columns, columns_of, map_columns, rows_of

@@ -4,20 +4,20 @@ from collections.abc import Collection
 
 from turing_jax.config import items
 from turing_jax.errors import TuringError, suggestion
-from turing_jax.posthoc.detectors.ash import ASH
 from turing_jax.posthoc.detectors.base import Detector
 from turing_jax.posthoc.detectors.fdbd import FDBD
 from turing_jax.posthoc.detectors.gen import GEN
 from turing_jax.posthoc.detectors.kl_matching import KLMatching
 from turing_jax.posthoc.detectors.knn import KNN
-from turing_jax.posthoc.detectors.mahalanobis import Mahalanobis
+from turing_jax.posthoc.detectors.mahalanobis import (
+    Mahalanobis,
+    RelativeMahalanobis,
+    UnitMahalanobis,
+)
 from turing_jax.posthoc.detectors.max_logit import MaxLogit
 from turing_jax.posthoc.detectors.nnguide import NNGuide
-from turing_jax.posthoc.detectors.react import ReAct
-from turing_jax.posthoc.detectors.relative_mahalanobis import RelativeMahalanobis
-from turing_jax.posthoc.detectors.scale import Scale
+from turing_jax.posthoc.detectors.shaping import ASH, ReAct, Scale
 from turing_jax.posthoc.detectors.she import SHE
-from turing_jax.posthoc.detectors.unit_mahalanobis import UnitMahalanobis
 from turing_jax.posthoc.detectors.vim import ViM
 from turing_jax.runtime.process import note
 

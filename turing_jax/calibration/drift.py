@@ -1,14 +1,39 @@
-"""What `predict` says of a whole batch: its classes, the share flagged, and drift."""
+"""Whether a batch as a whole differs from the calibration set, and what `predict` says of it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from turing_jax.posthoc import drift
+FEWEST_IMAGES = 20
+# A difference counts if it is both too large to be chance, and large enough to matter.
+_STANDARD_ERRORS = 3.0
+_LEAST_SHIFT = 0.4  # in standard deviations of the evidence
+_LEAST_EXCESS = 2.0  # times the false-alarm rate
 
 _MOST_CLASSES = 20
+
+
+def bounded(evidence: np.ndarray) -> np.ndarray:
+    """Take means of this, so that one wild image cannot pass for a changed batch."""
+    return evidence.clip(-4, 4)
+
+
+def drifted_source(
+    mean_evidence: np.ndarray, flagged: float, images: int, held: int, rate: float
+) -> int | None:
+    """Return the source of evidence that has risen most, or None if the batch is ordinary.
+
+    Evidence is standardised, so on ordinary images it has mean 0 and standard deviation 1.
+    """
+    if images < FEWEST_IMAGES or not held:
+        return None
+    chance = _STANDARD_ERRORS * math.sqrt(1 / images + 1 / held)
+    shifted = mean_evidence.max() > _LEAST_SHIFT + chance
+    too_many = flagged > min(_LEAST_EXCESS * rate, 0.5) + chance * math.sqrt(rate * (1 - rate))
+    return int(mean_evidence.argmax()) if shifted or too_many else None
 
 
 class BatchSummary:
@@ -25,12 +50,12 @@ class BatchSummary:
         self.classes.update(chunk.prediction[scored].tolist())
         self.reasons.update(chunk.reason[scored & chunk.flagged].tolist())
         self.decisions.update([] if chunk.decision is None else chunk.decision[scored].tolist())
-        self.evidence += drift.bounded(chunk.evidence[scored]).sum(0)
+        self.evidence += bounded(chunk.evidence[scored]).sum(0)
 
     def text(self, seems_bgr: Callable[[], bool] = bool) -> str:
         """Empty for a batch too small to say anything of. `seems_bgr` is asked only of drift."""
         count = self.classes.total()
-        if count < drift.FEWEST_IMAGES:
+        if count < FEWEST_IMAGES:
             return ""
         listed = [f"{name} {n}" for name, n in self.classes.most_common(_MOST_CLASSES)]
         more = ", ..." if len(self.classes) > _MOST_CLASSES else ""
@@ -44,7 +69,7 @@ class BatchSummary:
             lines.append(
                 f"{self.decisions['accept'] / count:.1%} accepted; the rest are for review"
             )
-        source = drift.drifted_source(self.evidence / count, flagged, count, self.held, self.rate)
+        source = drifted_source(self.evidence / count, flagged, count, self.held, self.rate)
         if source is not None:
             name = self.sources[source]
             advice = (

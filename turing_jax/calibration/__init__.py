@@ -1,0 +1,1 @@
+"""From a head's outputs to a verdict with stated rates. Arrays in, arrays out."""
