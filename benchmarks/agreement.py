@@ -16,12 +16,12 @@ from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
 from turing_jax.data.readers import Pictures
 from turing_jax.errors import Interrupted
+from turing_jax.heads.encoders import FrozenBackbone
+from turing_jax.heads.forward import Pass
+from turing_jax.heads.scorer import Description
 from turing_jax.models.state import get_arrays
 from turing_jax.runtime.devices import local_mesh, mesh_for
 from turing_jax.runtime.process import tune
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.encoder import FrozenBackbone
-from turing_jax.scoring.inference import Pass
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
 from turing_jax.training.loop import train

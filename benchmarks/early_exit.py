@@ -13,13 +13,12 @@ from turing_jax import load
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
 from turing_jax.experiment.run_folder import read_run
-from turing_jax.posthoc.early_exit import curve
+from turing_jax.heads.forward import Pass
+from turing_jax.heads.network import EARLY_OUTPUTS
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, share, tune
 from turing_jax.runtime.storage import local_path
-from turing_jax.scoring.early_exit import EARLY_OUTPUTS
-from turing_jax.scoring.inference import Pass
 from turing_jax.scoring.timing import alternate
 
 _THRESHOLDS = np.arange(30, 101) / 100

@@ -11,12 +11,12 @@ from transformers import AutoModel
 from turing_jax.config import load_config, override
 from turing_jax.data.images import Images
 from turing_jax.data.readers import Pictures
+from turing_jax.heads.encoders import FrozenBackbone
+from turing_jax.heads.forward import Pass
+from turing_jax.heads.scorer import Description
 from turing_jax.models.backbones import BACKBONES, load_weights
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import run_command
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.encoder import FrozenBackbone
-from turing_jax.scoring.inference import Pass
 
 
 @torch.inference_mode()

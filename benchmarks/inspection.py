@@ -22,11 +22,10 @@ from turing_jax.data.dataset import load_dataset
 from turing_jax.data.samples import Samples
 from turing_jax.data.splitting import Dataset
 from turing_jax.data.true_masks import with_true_masks
-from turing_jax.posthoc.defect_maps import enlarged
+from turing_jax.heads.defect_maps import Judged, enlarged, pixel_figures
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.process import Parser, run_command, tune
 from turing_jax.runtime.storage import local_path
-from turing_jax.scoring.inspection import Judged, pixel_figures
 
 Figures = dict[str, float]
 

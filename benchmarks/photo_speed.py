@@ -20,12 +20,12 @@ from turing_jax.data.readers import Pictures
 from turing_jax.data.vectors import Vectors
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.onnx_export import export_onnx
+from turing_jax.heads.forward import Pass
+from turing_jax.heads.scorer import Description
 from turing_jax.kinds import build_scorer
 from turing_jax.models.backbones import backbone_of
 from turing_jax.runtime.devices import in_bfloat16, local_mesh, on_cpu
 from turing_jax.runtime.process import tune
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.inference import Pass
 
 SHAPE, TRAINED_ON = (224, 224, 3), 600
 

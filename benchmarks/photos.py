@@ -36,14 +36,13 @@ from turing_jax.data.pictures import read_picture
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Samples, Source
 from turing_jax.data.sources import open_source
+from turing_jax.heads.forward import Batch, Pass, gathered
+from turing_jax.heads.scorer import Description, Scorer
 from turing_jax.kinds import build_scorer
 from turing_jax.models.backbones import backbone_of
 from turing_jax.report.tables import Table, as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, tune
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.inference import Batch, Pass, gathered
-from turing_jax.scoring.scorer import Scorer
 
 _PAIRS, _SPLITS, _RATE = ((0, 1), (2, 3), (4, 5)), 10, 0.05
 

@@ -20,10 +20,10 @@ from turing_jax.config import load_config, override
 from turing_jax.deploy.onnx_export import export_onnx, int8_encoding
 from turing_jax.experiment import stages
 from turing_jax.experiment.run_folder import RunFolder
+from turing_jax.heads.forward import Pass
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, tune
-from turing_jax.scoring.inference import Pass
 
 _FUSED = SCORE + "fused"
 _HEADER = "fitted in|judged in|accuracy|AUROC|ordinary flagged|same class|same verdict|file, MB"

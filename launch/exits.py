@@ -56,7 +56,7 @@ def _outputs(config: Config, folder: Path) -> dict[str, np.ndarray]:
     from turing_jax.data.dataset import load_dataset
     from turing_jax.data.shifts import SHIFTS, shifted
     from turing_jax.experiment.run_folder import save_arrays
-    from turing_jax.scoring.network import halves_of
+    from turing_jax.heads.network import halves_of
 
     if not (path := folder / "holdout.npz").exists():
         experiment.run(config, folder)

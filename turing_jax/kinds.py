@@ -26,20 +26,17 @@ from turing_jax.data.splitting import Dataset, Split, Splitter
 from turing_jax.data.true_masks import with_true_masks
 from turing_jax.data.vectors import Vectors, holds_features
 from turing_jax.errors import TuringError
+from turing_jax.heads.defect_maps import Judged, inspected
+from turing_jax.heads.encoders import FrozenBackbone, PatchTokens
+from turing_jax.heads.kernel import Solved
+from turing_jax.heads.network import Network
+from turing_jax.heads.patches import Patches
+from turing_jax.heads.scorer import Description, Encoder, Head, Scorer
 from turing_jax.methods import method_class
 from turing_jax.methods.base import Method
 from turing_jax.models.backbones import backbone_of, check_backbone, load_weights, weights_name
 from turing_jax.models.weights import load_head, published_classes, published_resizing
 from turing_jax.posthoc import detectors
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.encoder import Encoder, FrozenBackbone
-from turing_jax.scoring.head import Head
-from turing_jax.scoring.inspection import Judged, inspected
-from turing_jax.scoring.network import Network
-from turing_jax.scoring.patch_tokens import PatchTokens
-from turing_jax.scoring.patches import Patches
-from turing_jax.scoring.scorer import Scorer
-from turing_jax.scoring.solved import Solved
 
 Splits = dict[str, Samples]
 TrainNetwork = Callable[[], tuple[Method, Description]]

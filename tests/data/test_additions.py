@@ -17,9 +17,9 @@ from turing_jax.data.images import Images
 from turing_jax.data.samples import Samples, Source
 from turing_jax.data.vectors import Vectors
 from turing_jax.experiment.stages import WITHOUT_A_BACKBONE
+from turing_jax.heads.scorer import Description
 from turing_jax.kinds import build_scorer
 from turing_jax.report.tables import as_csv
-from turing_jax.scoring.description import Description
 
 PICTURES = scenes(90)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

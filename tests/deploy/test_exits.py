@@ -23,11 +23,10 @@ from turing_jax import TuringError
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images import Images
 from turing_jax.data.readers import Pictures
+from turing_jax.heads.forward import Pass
+from turing_jax.heads.network import EARLY_OUTPUTS, Network
+from turing_jax.heads.scorer import Description
 from turing_jax.runtime.devices import local_mesh
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.early_exit import EARLY_OUTPUTS
-from turing_jax.scoring.inference import Pass
-from turing_jax.scoring.network import Network
 
 
 @pytest.fixture(scope="module")

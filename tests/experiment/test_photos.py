@@ -13,7 +13,7 @@ import turing_jax
 from tests.helpers import arrays_in, digits, noise, save_digits
 from turing_jax import TuringError, experiment
 from turing_jax.config import load_config, override
-from turing_jax.scoring.inference import Pass
+from turing_jax.heads.forward import Pass
 
 NAMES = {0: "zero", 1: "one", 4: "four"}
 

@@ -171,7 +171,7 @@ def test_large_heads_are_kept_on_one_cpu_device_and_learn_the_same(tiny_run, tmp
         return train(method, feed, *rest)
 
     monkeypatch.setattr(trained, "train", watched)
-    monkeypatch.setattr("turing_jax.scoring.network._MOST_HEAD_BYTES_TO_COPY", 0)
+    monkeypatch.setattr("turing_jax.heads.network._MOST_HEAD_BYTES_TO_COPY", 0)
     experiment.run(tiny(), tmp_path)
     assert devices == [1]
     alone, spread = (arrays_in(run / "scores.npz") for run in (tmp_path, tiny_run))

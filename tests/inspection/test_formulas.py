@@ -6,10 +6,9 @@ from sklearn.gaussian_process.kernels import RBF
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from turing_jax.data.pictures import Preprocessing
-from turing_jax.models.tiles import Tiling
-from turing_jax.posthoc.coreset import Coreset, log_gaps
-from turing_jax.posthoc.defect_maps import boxes, enlarged, marked
-from turing_jax.posthoc.pixel_metrics import PixelCounts
+from turing_jax.heads.defect_maps import PixelCounts, boxes, enlarged, marked
+from turing_jax.heads.encoders import Tiling
+from turing_jax.heads.patches import Coreset, log_gaps
 
 PICTURES = np.random.default_rng(0).normal(size=(12, 30, 4)).astype(np.float32)
 GROUPS = np.arange(12) // 2
@@ -46,7 +45,7 @@ def test_no_picture_meets_the_patches_of_its_own_group():
 
 
 def test_a_rare_look_keeps_its_points_however_many_pictures_follow(monkeypatch):
-    monkeypatch.setattr("turing_jax.posthoc.coreset._CANDIDATES_AT_ONCE", 300)
+    monkeypatch.setattr("turing_jax.heads.patches._CANDIDATES_AT_ONCE", 300)
 
     def read(row):
         return np.random.default_rng(row).normal(9 * (row < 10), 1, (30, 4)).astype(np.float32)

@@ -11,11 +11,11 @@ from tests.helpers import TINY, command, error_line
 from turing_jax import experiment
 from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
+from turing_jax.heads.network import halves_of
 from turing_jax.kinds import check_config
 from turing_jax.report.comparison import Run
 from turing_jax.report.paper_figures import class_distributions
 from turing_jax.report.published import published
-from turing_jax.scoring.network import halves_of
 
 
 @pytest.mark.parametrize(

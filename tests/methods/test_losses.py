@@ -6,8 +6,8 @@ from sklearn.metrics import log_loss
 
 from tests.helpers import tiny
 from turing_jax.data.readers import Pictures
+from turing_jax.heads.scorer import Description
 from turing_jax.methods.duq import binary_cross_entropy
-from turing_jax.scoring.description import Description
 
 
 def untrained(settings):

@@ -6,10 +6,10 @@ from flax import nnx
 
 import turing_jax
 from tests.helpers import ROOT, tiny
+from turing_jax.heads.scorer import Panel
 from turing_jax.methods import METHODS
 from turing_jax.methods.base import Blueprint
 from turing_jax.models.state import Arrays, declared_keys, get_arrays, restore, stored_as
-from turing_jax.scoring.panel import Panel
 
 
 def undeclared(module):

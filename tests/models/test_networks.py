@@ -9,6 +9,7 @@ from tests.helpers import tiny
 from turing_jax import TuringError
 from turing_jax.config import load_config, override
 from turing_jax.data.readers import Pictures
+from turing_jax.heads.scorer import Description
 from turing_jax.methods.turing.network import default_positions
 from turing_jax.models.backbones import check_backbone
 from turing_jax.models.convolution import plain_convolve
@@ -16,7 +17,6 @@ from turing_jax.models.layers import BatchNorm, ConvNorm, fold
 from turing_jax.models.resnet import LAYOUTS, Layout, ResNet
 from turing_jax.models.state import get_arrays, set_mode, with_arrays
 from turing_jax.models.weights import load_pretrained, read_weights
-from turing_jax.scoring.description import Description
 
 RNG = np.random.default_rng
 

@@ -4,10 +4,10 @@ from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 
 from tests.helpers import tiny
 from turing_jax.data.readers import Pictures
+from turing_jax.heads.scorer import Description
 from turing_jax.posthoc.combination import fit_weights
 from turing_jax.posthoc.switches import prediction_switches
 from turing_jax.report.answers import caveats
-from turing_jax.scoring.description import Description
 
 
 def turing_of(settings):

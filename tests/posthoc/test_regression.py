@@ -5,7 +5,7 @@ import pytest
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 
-from turing_jax.posthoc.regression import kernel, solve_exactly, solve_through
+from turing_jax.heads.regression import kernel, solve_exactly, solve_through
 
 RNG, RIDGE = np.random.default_rng(0), 0.03
 X, LABELS = RNG.normal(0, 0.5, (40, 5)), np.arange(40) % 3

@@ -10,7 +10,7 @@ from turing_jax import TuringError, fit_features
 from turing_jax.calibration import fused
 from turing_jax.calibration.drift import BatchSummary
 from turing_jax.calibration.verdict import Constants
-from turing_jax.posthoc.solved_exits import SolvedExits
+from turing_jax.heads.kernel import SolvedExits
 from turing_jax.report.summary import summary
 
 FRESH, STRAYS = blobs(2000, 99), blobs(200, 98, (3, 4))[0]

@@ -14,7 +14,7 @@ import pytest
 import turing_jax
 from tests.helpers import ROOT, TURING, command, digits, error_line, noise
 from tests.service.running import commanded, encoded, raw, serving, until
-from turing_jax.scoring import inference
+from turing_jax.heads import forward
 
 PNG = encoded(digits()[0][0])
 POST = f"POST /predict HTTP/1.1\r\nContent-Length: {len(PNG)}"
@@ -61,7 +61,7 @@ def test_it_is_not_ready_until_every_size_of_batch_is_compiled(tiny_run, monkeyp
         go.set()
         assert statuses == [200, 503, 503, 503]
         until(lambda: client.get("/ready").is_success)
-        monkeypatch.setattr(inference, "with_arrays", lambda *_: pytest.fail("it traces again"))
+        monkeypatch.setattr(forward, "with_arrays", lambda *_: pytest.fail("it traces again"))
         for count in (1, 2, 3, 9, 33):
             form = [("files", encoded(each)) for each in noise(count)]
             assert client.post("/predict?explain&top=3", files=form).is_success

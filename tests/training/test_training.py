@@ -14,9 +14,9 @@ from turing_jax.data.augment import Augmentation
 from turing_jax.data.images import Images
 from turing_jax.data.readers import Pictures
 from turing_jax.errors import Interrupted
+from turing_jax.heads.scorer import Description
 from turing_jax.models.state import get_arrays
 from turing_jax.runtime.devices import make_mesh
-from turing_jax.scoring.description import Description
 from turing_jax.training import checkpoints
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed, evenly

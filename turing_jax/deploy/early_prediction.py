@@ -7,10 +7,10 @@ import numpy as np
 from turing_jax.data.images import ClassName
 from turing_jax.data.samples import Samples
 from turing_jax.errors import TuringError
+from turing_jax.heads.forward import Pass
+from turing_jax.heads.network import EARLY_OUTPUTS
+from turing_jax.heads.scorer import Head
 from turing_jax.runtime.devices import local_mesh
-from turing_jax.scoring.early_exit import EARLY_OUTPUTS
-from turing_jax.scoring.head import Head
-from turing_jax.scoring.inference import Pass
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,11 @@ from turing_jax.deploy.onnx_export import export_onnx
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, verdicts_of
 from turing_jax.deploy.saved_model import Contents, load_contents, save_model
 from turing_jax.errors import TuringError
+from turing_jax.heads.forward import Batch, Pass
+from turing_jax.heads.scorer import RAW_OUTPUTS, scores_in
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.storage import local_path
-from turing_jax.scoring.head import RAW_OUTPUTS
-from turing_jax.scoring.inference import Batch, Pass
-from turing_jax.scoring.scorer import scores_in
 
 DEFAULT_BATCH_SIZE = 32
 SMALL_BATCHES = (1, 2, 8)

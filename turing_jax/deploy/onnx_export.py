@@ -18,10 +18,10 @@ from turing_jax.data.samples import Samples
 from turing_jax.deploy.onnx_probe import check_probe, probe_of
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, missing_extra
+from turing_jax.heads.scorer import Encode, Encoder
 from turing_jax.methods.base import Method
 from turing_jax.runtime.storage import replacing
 from turing_jax.runtime.tables import empty_table
-from turing_jax.scoring.encoder import Encode, Encoder
 
 OUTPUTS = ("prediction", "confidence", "uncertainty", "p_value", "flagged", "reason")
 

@@ -21,9 +21,9 @@ from turing_jax.deploy import intake
 from turing_jax.deploy.intake import warn_of_unknown
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, some
+from turing_jax.heads.scorer import Scored
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.runtime.process import note
-from turing_jax.scoring.head import Scored
 
 Model = TypeVar("Model", bound=Contents)
 

@@ -9,9 +9,9 @@ from turing_jax.data.samples import Samples
 from turing_jax.data.spellings import GOOD, UNKNOWN
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
+from turing_jax.heads.forward import Batch
 from turing_jax.posthoc import paired
 from turing_jax.report.changes import Change
-from turing_jax.scoring.inference import Batch
 
 _READ = ("prediction", "p_value")
 

@@ -22,6 +22,8 @@ from turing_jax.data.ledger import Ledger
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
 from turing_jax.errors import TuringError
+from turing_jax.heads.forward import Batch, Pass
+from turing_jax.heads.scorer import Description, Scorer
 from turing_jax.kinds import Kind, build_scorer, kind_of
 from turing_jax.models.backbones import check_probe, probe
 from turing_jax.models.state import arrays_digest, get_arrays, restore, stored_as
@@ -36,9 +38,6 @@ from turing_jax.runtime.storage import (
     sha256,
     write_json,
 )
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.inference import Batch, Pass
-from turing_jax.scoring.scorer import Scorer
 from turing_jax.serialization.legacy.models import OTHER_FILES, upgraded_arrays, upgraded_record
 from turing_jax.serialization.spec import description_from, spec_of
 

@@ -21,9 +21,9 @@ from turing_jax.data.vectors import Vectors
 from turing_jax.deploy.model import Model, load
 from turing_jax.errors import TuringError
 from turing_jax.experiment.stages import WITHOUT_A_BACKBONE, run
+from turing_jax.heads.scorer import Description
 from turing_jax.kinds import build_scorer, check_config
 from turing_jax.runtime.process import note
-from turing_jax.scoring.description import Description
 
 _LARGEST_SIDE_FROM_SCRATCH, _SURVEYED = 64, 20
 

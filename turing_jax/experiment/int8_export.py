@@ -10,10 +10,10 @@ from turing_jax.deploy.onnx_export import export_onnx, int8_encoding
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results, stages
 from turing_jax.experiment.run_folder import RunFolder, read_run
+from turing_jax.heads.encoders import FrozenBackbone
 from turing_jax.models.backbones import backbone_of
 from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.storage import local_path, read_json
-from turing_jax.scoring.encoder import FrozenBackbone
 
 
 def export_int8(

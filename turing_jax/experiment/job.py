@@ -11,8 +11,8 @@ from turing_jax.data.ood import OodPart
 from turing_jax.data.splitting import Dataset
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.run_folder import RunFolder
+from turing_jax.heads.scorer import Description
 from turing_jax.models.weights import Normalisation
-from turing_jax.scoring.description import Description
 from turing_jax.serialization.spec import reader_spec
 
 

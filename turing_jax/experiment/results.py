@@ -13,6 +13,8 @@ from turing_jax.data.splitting import Dataset
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.job import Job
 from turing_jax.experiment.run_folder import save_arrays
+from turing_jax.heads.forward import Batch
+from turing_jax.heads.scorer import Encode, Scored
 from turing_jax.report import events
 from turing_jax.report.galleries import Doubtful
 from turing_jax.report.page import render_page
@@ -20,9 +22,6 @@ from turing_jax.report.tables import as_csv
 from turing_jax.runtime.storage import local_path, write_json, write_text
 from turing_jax.runtime.tables import in_pieces, selected
 from turing_jax.scoring import evaluation
-from turing_jax.scoring.encoder import Encode
-from turing_jax.scoring.head import Scored
-from turing_jax.scoring.inference import Batch
 
 
 def _history(job: Job) -> dict[str, np.ndarray]:

@@ -28,6 +28,7 @@ from turing_jax.experiment.job import Job, Pretrained
 from turing_jax.experiment.members import load_members, members_digest, unseen_by_members
 from turing_jax.experiment.provenance import code_digest, code_record
 from turing_jax.experiment.run_folder import RunFolder
+from turing_jax.heads.scorer import Description, Encode, Encoder
 from turing_jax.kinds import check_config, kind_of
 from turing_jax.methods.base import Method, stage_shapes
 from turing_jax.models.backbones import (
@@ -43,8 +44,6 @@ from turing_jax.models.weights import Normalisation, find_weights, revision_of
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
 from turing_jax.runtime.process import release_memory
 from turing_jax.runtime.storage import digest, local_path, read_json, sha256
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.encoder import Encode, Encoder
 from turing_jax.serialization.legacy.runs import with_its_flips
 
 WITHOUT_A_BACKBONE = {"model.backbone": "custom", "model.pretrained": ""}

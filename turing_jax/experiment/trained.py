@@ -14,14 +14,14 @@ from turing_jax.experiment.job import Job, Snapshot
 from turing_jax.experiment.members import assemble
 from turing_jax.experiment.run_folder import save_arrays
 from turing_jax.experiment.watching import RunWatcher
+from turing_jax.heads.network import mesh_of
+from turing_jax.heads.scorer import Description
 from turing_jax.methods.base import Method
 from turing_jax.models.backbones import load_weights
 from turing_jax.models.layers import fold
 from turing_jax.models.state import Fitted, set_arrays, variables
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
 from turing_jax.runtime.process import note
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.network import mesh_of
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Feed
 from turing_jax.training.loop import History, take_up, train

@@ -15,6 +15,9 @@ from turing_jax.data.ledger import Ledger
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.experiment.job import Job
+from turing_jax.heads.forward import Pass
+from turing_jax.heads.network import halves_of
+from turing_jax.heads.scorer import Description
 from turing_jax.kinds import network_scorer
 from turing_jax.methods.base import Method
 from turing_jax.models.layers import normalise
@@ -23,9 +26,6 @@ from turing_jax.report.events import Events, tested
 from turing_jax.runtime.devices import is_writer, to_host
 from turing_jax.runtime.process import release_memory
 from turing_jax.scoring import evaluation
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.inference import Pass
-from turing_jax.scoring.network import halves_of
 from turing_jax.training import progress
 from turing_jax.training.feed import Feed
 from turing_jax.training.loop import Watcher

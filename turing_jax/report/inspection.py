@@ -12,7 +12,7 @@ from turing_jax.data.pictures import picture_of
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.data.true_masks import read_mask
-from turing_jax.posthoc.defect_maps import enlarged
+from turing_jax.heads.defect_maps import enlarged
 from turing_jax.report.answers import with_interval
 from turing_jax.report.galleries import data_url, encoded
 from turing_jax.report.overlay import overlaid

@@ -12,13 +12,11 @@ from turing_jax.data.images import ClassName
 from turing_jax.data.ood import UNSEEN, OodPart
 from turing_jax.data.samples import Samples
 from turing_jax.deploy.saved_model import Contents
-from turing_jax.posthoc import early_exit
+from turing_jax.heads.defect_maps import Judged
+from turing_jax.heads.forward import Batch, Pass, gathered
+from turing_jax.heads.scorer import Encode, Scored, scores_in
+from turing_jax.metrics import early_exit_curve
 from turing_jax.scoring import promises
-from turing_jax.scoring.encoder import Encode
-from turing_jax.scoring.head import Scored
-from turing_jax.scoring.inference import Batch, Pass, gathered
-from turing_jax.scoring.inspection import Judged
-from turing_jax.scoring.scorer import scores_in
 
 MOST_CLASSES_IN_A_MATRIX = 1000
 
@@ -149,7 +147,7 @@ def _test_figures(
     }
     if work := judge.facts["work"]:
         right = head_predictions == labels[:, None]
-        figures["early_exit"] = early_exit.curve(inside["head_confidences"], right, work)
+        figures["early_exit"] = early_exit_curve(inside["head_confidences"], right, work)
     if "losses/last_head" in inside:
         figures["last_head"] = metrics.summed_up(inside["losses/last_head"])
     if judge.scaling:

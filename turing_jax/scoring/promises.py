@@ -11,7 +11,7 @@ from turing_jax.calibration.verdict import Verdict
 from turing_jax.data.images import ClassName
 from turing_jax.data.samples import Samples
 from turing_jax.grouping import group_sizes
-from turing_jax.scoring.inference import Batch
+from turing_jax.heads.forward import Batch
 
 ERROR_RATES, _UNCOVERED = (0.01, 0.02, 0.05), 0.1
 _CHANCE = 0.01  # a promise is broken if a kept one would look this bad more seldom

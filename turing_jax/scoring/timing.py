@@ -9,11 +9,10 @@ import numpy as np
 from turing_jax.calibration.verdict import SCORE
 from turing_jax.config import override
 from turing_jax.data.images import Images
+from turing_jax.heads.forward import Pass
+from turing_jax.heads.scorer import Description, Scorer
 from turing_jax.kinds import build_scorer
 from turing_jax.runtime.devices import local_mesh
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.inference import Pass
-from turing_jax.scoring.scorer import Scorer
 
 
 def alternate(

@@ -11,9 +11,9 @@ from turing_jax.config import Config, config_from
 from turing_jax.data.readers import Pictures, Reader
 from turing_jax.data.rules import Rules
 from turing_jax.data.vectors import Vectors
+from turing_jax.heads.scorer import Description
 from turing_jax.kinds import kind_of
 from turing_jax.models.state import stored_as
-from turing_jax.scoring.description import Description
 
 
 def _under(prefix: str, keys: str) -> dict[str, str]:

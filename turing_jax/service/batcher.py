@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from turing_jax.heads.forward import Batch
 from turing_jax.runtime.process import release_memory
-from turing_jax.scoring.inference import Batch
 from turing_jax.service.served import Served
 
 _SECONDS_BETWEEN_RELEASES = 5

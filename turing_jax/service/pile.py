@@ -17,13 +17,13 @@ from turing_jax.data.reviews import key_of
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.prediction import verdicts_of
 from turing_jax.errors import TuringError, some
+from turing_jax.heads.forward import Pass
+from turing_jax.heads.scorer import NEAREST
 from turing_jax.posthoc import blocks
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.report.verdicts import columns_of, rows_of
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.storage import sha256
-from turing_jax.scoring.inference import Pass
-from turing_jax.scoring.panel import NEAREST
 from turing_jax.service.training_files import Doubt, training_root
 
 _AT_ONCE, _GUESSES = 32, 3

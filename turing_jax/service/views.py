@@ -8,7 +8,7 @@ from starlette.responses import Response
 from turing_jax.data.formats import FileBytes, file_and_frame, open_file
 from turing_jax.data.pictures import picture_of
 from turing_jax.errors import TuringError
-from turing_jax.posthoc import defect_maps
+from turing_jax.heads import defect_maps
 from turing_jax.report.galleries import thumbnail
 from turing_jax.report.overlay import overlaid
 from turing_jax.service.pile import Card, Pile

@@ -16,11 +16,13 @@ from turing_jax.calibration.verdict import SCORE, HeadOutputs
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import by_group
 from turing_jax.grouping import limit
+from turing_jax.heads.forward import Batch, Pass
+from turing_jax.heads.scorer import DETECTORS_INPUT, RAW_OUTPUTS, Description, Fitting, Head
 from turing_jax.methods.base import Method, Outputs
 from turing_jax.methods.turing.laplace import fitting_posteriors
 from turing_jax.models.gp import GaussianProcess, LinearHead
 from turing_jax.models.layers import fold, normalise
-from turing_jax.models.state import Arrays, get_arrays, stored_as, with_arrays
+from turing_jax.models.state import Arrays, Fixed, get_arrays, stored_as, with_arrays
 from turing_jax.posthoc import scores
 from turing_jax.posthoc.density import (
     Gaussians,
@@ -29,16 +31,42 @@ from turing_jax.posthoc.density import (
     least_distance,
     pixel_statistics,
 )
+from turing_jax.posthoc.scores import msp
 from turing_jax.runtime.devices import local_mesh, make_mesh, on_cpu
-from turing_jax.scoring.description import Description
-from turing_jax.scoring.early_exit import EarlyExit
-from turing_jax.scoring.head import DETECTORS_INPUT, RAW_OUTPUTS, Fitting, Head
-from turing_jax.scoring.inference import Batch, Pass
+
+EARLY_OUTPUTS = ("prediction", "confidence", "head")
 
 _FEWEST_TO_FIT_ON, _MOST_STANDING_IN = 8, 1000  # with fewer held out, training images stand in
 _MOST_HEAD_LOGITS, _ENOUGH_TO_TUNE = 2**24, 256  # with very many classes, memory bounds the count
 _MOST_HEAD_BYTES_TO_COPY = 2**26
 _AFTER_THE_COVARIANCE = ("logits", "exit_logits", "exit_variances")
+
+
+class EarlyExit(nnx.Module):
+    """Stops at the first confident exit. It takes one image, since a batch stops only as a whole."""
+
+    def __init__(
+        self, method: Method, mean: tuple[float, ...], std: tuple[float, ...], threshold: float
+    ) -> None:
+        self.method, self.mean, self.std = method, mean, std
+        self.threshold = Fixed(np.array([threshold], np.float32))
+
+    def __call__(self, pixels: UInt8[Array, "1 height width channels"]) -> dict[str, Array]:
+        with jax.default_matmul_precision("highest"):
+            return self._from(0, normalise(pixels, self.mean, self.std), {})
+
+    def _from(self, head: int, x: Array, best: dict[str, Any]) -> dict[str, Array]:
+        """`best` is the answer of the most confident head so far."""
+        x, logits = self.method.advance(head, x)
+        answer = logits.argmax(-1), 1 - msp(logits), jnp.full(1, head)
+        own = dict(zip(EARLY_OUTPUTS, answer, strict=True))
+        if best:
+            kept = best["confidence"] >= own["confidence"]
+            own = {name: jnp.where(kept, best[name], own[name]) for name in own}
+        if head == len(self.method.heads()) - 1:
+            return own
+        confident = own["confidence"][0] >= self.threshold.get_value()[0]
+        return jax.lax.cond(confident, lambda: own, lambda: self._from(head + 1, x, own))
 
 
 def mesh_of(method: Method, whole: Mesh) -> Mesh:

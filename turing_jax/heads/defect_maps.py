@@ -1,0 +1,159 @@
+"""From a grid of patches to a map, a mask and boxes, and how well those find the defects."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy
+from jaxtyping import Bool, Float, Int
+
+from turing_jax import metrics
+from turing_jax.calibration import conformal
+from turing_jax.calibration.verdict import MAP, SCORE, Verdict
+from turing_jax.data.ood import UNSEEN
+from turing_jax.data.readers import Reader
+from turing_jax.data.samples import Samples
+from turing_jax.data.true_masks import read_mask
+from turing_jax.heads.forward import Batch
+
+Map = Float[np.ndarray, "height width"]
+Mask = Bool[np.ndarray, "height width"]
+
+# A flagged picture always has a mark: at least what is this near to its map's peak.
+_BELOW_THE_PEAK = 0.5
+
+_BINS, _MOST_FALSE = 2**16, 0.3
+
+_RATES = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
+
+
+def _weights(pixels: int, start: int, end: int, full: int, patches: int) -> np.ndarray:
+    """(pixels, patches): linear between the patches' centres. The picture spans start to end."""
+    places = (start + (np.arange(pixels) + 0.5) * (end - start) / pixels) * patches / full - 0.5
+    apart = abs(places.clip(0, patches - 1)[:, None] - np.arange(patches))
+    return np.maximum(1 - apart, 0).astype(np.float32)
+
+
+def enlarged(grid: np.ndarray, size: tuple[int, int], framing: Any) -> Map:
+    """`size` is the picture's own, and `framing` the model's reader. Margins are cut off."""
+    shape, (left, top, right, bottom) = framing.shape, framing.box(*size)
+    down = _weights(size[0], top, bottom, shape[0], grid.shape[0])
+    across = _weights(size[1], left, right, shape[1], grid.shape[1])
+    return down @ grid @ across.T
+
+
+def marked(heat: Map, flagged: bool, threshold: float) -> Mask:
+    """Empty exactly when the picture is not flagged. A higher threshold marks a subset.
+
+    A strong defect warms all around it, so nothing below half of the peak is marked.
+    """
+    peak = heat.max()
+    return (heat >= min(max(threshold, peak / 2), peak - _BELOW_THE_PEAK)) & flagged
+
+
+def regions(mask: Mask) -> np.ndarray:
+    """Numbered from 1. Pixels that touch at a corner are of one region."""
+    return scipy.ndimage.label(mask, np.ones((3, 3)))[0]
+
+
+def boxes(mask: Mask, heat: Map) -> Int[np.ndarray, "regions 4"]:
+    """Each region's left, top, right and bottom, as Pillow takes them; the hottest first."""
+    spans = sorted(scipy.ndimage.find_objects(regions(mask)), key=lambda span: -heat[span].max())
+    return np.array([(x.start, y.start, x.stop, y.stop) for y, x in spans], int).reshape(-1, 4)
+
+
+def _area_up_to(x: np.ndarray, y: np.ndarray, end: float) -> float:
+    """Under a rising curve from the origin, as a share of `end`."""
+    x, y = np.r_[0, x], np.r_[0, y]
+    before = x < end
+    crossing = slice(before.sum() - 1, before.sum() + 1)
+    last = np.interp(end, x[crossing], y[crossing])
+    return float(np.trapezoid(np.r_[y[before], last], np.r_[x[before], end]) / end)
+
+
+class PixelCounts:
+    """Values between `low` and `high` are counted in 65,536 bins, so no map need be kept."""
+
+    def __init__(self, low: float, high: float) -> None:
+        self.high, self.span = high, (high - low) or 1.0
+        self.good, self.defective, self.overlap = np.zeros((3, _BINS))
+        self.regions = 0
+
+    def add(self, heat: Map, truth: Mask) -> None:
+        bins = ((self.high - heat) * (_BINS / self.span)).clip(0, _BINS - 1).astype(np.int32)
+        self.good += np.bincount(bins[~truth], minlength=_BINS)
+        if truth.any():
+            region = regions(truth)[truth]
+            self.defective += np.bincount(bins[truth], minlength=_BINS)
+            self.overlap += np.bincount(bins[truth], 1 / np.bincount(region)[region], _BINS)
+            self.regions += int(region.max())
+
+    def figures(self) -> dict[str, float]:
+        """AUPRO weighs every region alike, however small, up to 30% of good pixels marked."""
+        good, found = np.cumsum(self.good), np.cumsum(self.defective)
+        precision = found / np.maximum(found + good, 1)
+        false, overlap = good / good[-1], np.cumsum(self.overlap) / self.regions
+        return {
+            "auroc": _area_up_to(false, found / found[-1], 1.0),
+            "average_precision": float(precision @ self.defective / found[-1]),
+            "aupro": _area_up_to(false, overlap, _MOST_FALSE),
+        }
+
+
+class Judged(NamedTuple):
+    samples: Samples
+    outputs: Batch
+
+
+def pixel_figures(
+    good: Judged,
+    defective: list[Judged],
+    reader: Reader,
+    enlarge: Callable[..., np.ndarray] = enlarged,
+) -> dict[str, float] | None:
+    """Over the good pictures, and the defective ones that have a mask."""
+    pictures = [(good, row, "") for row in range(len(good.samples))]
+    for each in (each for each in defective if each.samples.masks is not None):
+        pictures += [(each, row, mask) for row, mask in enumerate(each.samples.masks) if mask]
+    if len(pictures) == len(good.samples):
+        return None
+    grids = np.array([each.outputs[MAP][row] for each, row, _ in pictures])
+    counts = PixelCounts(grids.min(), grids.max())
+    for grid, ((samples, _), row, mask) in zip(grids, pictures, strict=True):
+        heat = enlarge(grid, samples.own_size(row), reader)
+        counts.add(heat, read_mask(mask) if mask else np.zeros(heat.shape, bool))
+    return counts.figures() | {"masks": len(pictures) - len(good.samples)}
+
+
+def inspected(
+    verdict: Verdict, reader: Reader, good: Judged, sets: dict[str, Judged]
+) -> dict[str, Any]:
+    """A defect's kind is its label; in a set that was given apart, that set's name."""
+    held, defective = verdict.calibration_size, list(sets.values())
+    kinds, p_values, scores = list[str](), list[float](), list[float]()
+    for name, (samples, outputs) in sets.items():
+        labelled = name == UNSEEN and samples.kinds is not None
+        kinds += map(str, samples.kinds) if labelled else [name] * len(samples)
+        p_values += outputs["p_value"].tolist()
+        scores += outputs[SCORE + "fused"].tolist()
+
+    def counts(rate: float) -> dict[str, Any]:
+        rejected, caught = (
+            verdict.flagged(np.array(p), rate) for p in (good.outputs["p_value"], p_values)
+        )
+        return {"rate": rate, "rejected": int(rejected.sum()), "caught": int(caught.sum())}
+
+    caught = verdict.flagged(np.array(p_values), verdict.default_rate)
+    of_kind = {kind: caught[np.array(kinds) == kind] for kind in sorted(set(kinds))}
+    rates = {rate for rate in _RATES if not conformal.shortfall(held, rate)}
+    rates |= {verdict.default_rate, 1 / (held + 1)} if held else set()
+    detection = metrics.detection(good.outputs[SCORE + "fused"], np.array(scores)) if kinds else {}
+    return {
+        "good": len(good.samples),
+        "defective": len(kinds),
+        **counts(verdict.default_rate),
+        "kinds": {kind: {"images": len(c), "caught": int(c.sum())} for kind, c in of_kind.items()},
+        "rates": [counts(rate) for rate in sorted(rates)],
+        "auroc": detection.get("auroc"),
+        "pixels": pixel_figures(good, defective, reader),
+    }
