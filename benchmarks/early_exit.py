@@ -15,6 +15,7 @@ from turing_jax.data.images import Images
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.network import EARLY_OUTPUTS
+from turing_jax.metrics import early_exit_curve
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, share, tune
@@ -39,7 +40,9 @@ def main() -> None:
         samples = getattr(dataset, part)
         logits = model.outputs(samples.images[:])["exit_logits"]
         right = logits.argmax(-1) == samples.labels[:, None]
-        points = curve(softmax(logits, -1).max(-1), right, head.facts()["work"], thresholds)
+        points = early_exit_curve(
+            softmax(logits, -1).max(-1), right, head.facts()["work"], thresholds
+        )
         return right[:, -1].mean(), points
 
     whole, points = losses("holdout", _THRESHOLDS.tolist())

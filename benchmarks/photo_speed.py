@@ -19,7 +19,7 @@ from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.readers import Pictures
 from turing_jax.data.vectors import Vectors
 from turing_jax.deploy.model import Model
-from turing_jax.deploy.onnx_export import export_onnx
+from turing_jax.export.onnx_model import export_onnx
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.scorer import Description
 from turing_jax.kinds import build_scorer

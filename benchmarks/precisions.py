@@ -17,9 +17,9 @@ from turing_jax import metrics
 from turing_jax.calibration.verdict import SCORE, thresholds
 from turing_jax.commands.train import settings_in
 from turing_jax.config import load_config, override
-from turing_jax.deploy.onnx_export import export_onnx, int8_encoding
 from turing_jax.experiment import stages
 from turing_jax.experiment.run_folder import RunFolder
+from turing_jax.export.onnx_model import export_onnx, int8_encoding
 from turing_jax.heads.forward import Pass
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.devices import local_mesh

@@ -11,11 +11,11 @@ from PIL import Image
 import turing_jax
 from tests.helpers import digits, documented, noise
 from turing_jax import TuringError
-from turing_jax.data.onnx_resizing import fit_pixels
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.rules import Rules
-from turing_jax.deploy.onnx_graph import convert, graph
-from turing_jax.deploy.onnx_graph.rules import RULES
+from turing_jax.export import convert, graph
+from turing_jax.export.convert import RULES
+from turing_jax.export.inputs import fit_pixels
 from turing_jax.models.vit import Layout, ViT
 from turing_jax.serialization.legacy.models import rules_of
 

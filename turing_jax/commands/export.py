@@ -28,6 +28,7 @@ def main(arguments: list[str]) -> None:
     parser.add_rates()
     flags = parser.parse_args(arguments)
     from turing_jax.deploy.model import load
+    from turing_jax.export.inputs import graph_input
 
     options = {
         key: getattr(flags, key) for key in ("error_rate", "coverage", "any_size", "portable")
@@ -41,5 +42,6 @@ def main(arguments: list[str]) -> None:
         print(f"In int8:\n\n{summary(figures)}\n")
     else:
         model.export(flags.output, flags.false_alarm_rate, **options)
-    dtype, shape = model.description.reader.onnx_input(flags.any_size)
+    taken = graph_input(model.description.reader, flags.any_size)
+    dtype, shape = taken.dtype, taken.shape
     print(f"Wrote {flags.output}, for {dtype.__name__} input of shape {('batch', *shape)}")

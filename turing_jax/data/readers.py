@@ -1,6 +1,5 @@
 """From whatever users hand to a model to its `Samples`, and the reader of pictures."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,7 +13,6 @@ from turing_jax.data.folders import UnclearLayout, unlabelled_pictures
 from turing_jax.data.images import Images, for_each_frame
 from turing_jax.data.inputs import as_inputs, is_path
 from turing_jax.data.listing import Entry, Hints, Listing, readable
-from turing_jax.data.onnx_resizing import fit_pixels
 from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.samples import Samples
 from turing_jax.data.sources import is_folder, is_listed, open_listing, open_source
@@ -68,22 +66,6 @@ class Reader:
     def farthest(self, view: np.ndarray, labels: np.ndarray) -> float:
         """How far apart, in one view, near-copies can be."""
         raise NotImplementedError
-
-    def onnx_input(self, deep: bool) -> tuple[type, tuple[Any, ...]]:
-        """The type and the shape of one sample, as an exported graph takes it."""
-        return self.dtype, self.shape
-
-    def onnx_fitted(self, graph: Any, deep: bool) -> str:
-        """Add what brings that input to the model's, and return that value."""
-        return self.input_name
-
-    def probe(self, deep: bool) -> np.ndarray:
-        """One made-up sample for an exported graph, which tells nothing of the training data."""
-        return np.random.default_rng(0).standard_normal((1, *self.shape)).round(2).astype("f4")
-
-    def facts(self) -> dict[str, Any]:
-        """What a program that feeds the exported model must know."""
-        return {}
 
 
 @dataclass(frozen=True)
@@ -155,28 +137,3 @@ class Pictures(Preprocessing, Reader):
 
     def farthest(self, view: np.ndarray, labels: np.ndarray) -> float:
         return sketches.FARTHEST
-
-    def onnx_input(self, deep: bool) -> tuple[type, tuple[Any, ...]]:
-        return np.uint16 if deep and self.levels else np.uint8, ("height", "width", "channels")
-
-    def onnx_fitted(self, graph: Any, deep: bool) -> str:
-        return fit_pixels(graph, self.input_name, self, deep)
-
-    def probe(self, deep: bool) -> np.ndarray:
-        black, white = deep and self.levels or (0, 255)
-        # Enlarging by a power of two is exact, so the graph rounds as Pillow does.
-        factor = math.gcd(*self.shape[:2], 8 if min(self.shape[:2]) >= 64 else 2)
-        down, across = np.ogrid[: self.shape[0] // factor, : self.shape[1] // factor]
-        waves = np.sin(down[..., None] / [2, 3, 5] + across[..., None] / [7, 4, 3])
-        return np.round(black + (white - black) * (0.5 + 0.4 * waves[None])).astype(
-            self.onnx_input(deep)[0]
-        )
-
-    def facts(self) -> dict[str, Any]:
-        margin = "between its mirror images" if self.mirror else "on grey 128"
-        kept = f"keep the proportions, centre it {margin}"
-        rule = kept if self.pads else "stretch the whole picture"
-        if self.framing == "crop":
-            rule = f"bring the shorter side to {self.short_side}, keep the middle"
-        resize = f"{rule}, {self.resize} with antialiasing"
-        return {"channels": "RGB", "shape": self.shape, "resize": resize, "levels": self.levels}

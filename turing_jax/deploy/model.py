@@ -16,10 +16,10 @@ from turing_jax.data.images import ClassName, Images
 from turing_jax.data.inputs import is_path
 from turing_jax.data.samples import Samples
 from turing_jax.deploy.early_prediction import EarlyPrediction, EarlyPredictor
-from turing_jax.deploy.onnx_export import export_onnx
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, verdicts_of
 from turing_jax.deploy.saved_model import Contents, load_contents, save_model
 from turing_jax.errors import TuringError
+from turing_jax.export.onnx_model import export_onnx
 from turing_jax.heads.forward import Batch, Pass
 from turing_jax.heads.scorer import RAW_OUTPUTS, scores_in
 from turing_jax.runtime.devices import local_mesh

@@ -6,10 +6,10 @@ from typing import Any
 
 from turing_jax.calibration.verdict import thresholds
 from turing_jax.deploy.model import load
-from turing_jax.deploy.onnx_export import export_onnx, int8_encoding
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results, stages
 from turing_jax.experiment.run_folder import RunFolder, read_run
+from turing_jax.export.onnx_model import export_onnx, int8_encoding
 from turing_jax.heads.encoders import FrozenBackbone
 from turing_jax.models.backbones import backbone_of
 from turing_jax.runtime.outputs import check_output

@@ -43,7 +43,7 @@ _AFTER_THE_COVARIANCE = ("logits", "exit_logits", "exit_variances")
 
 
 class EarlyExit(nnx.Module):
-    """Stops at the first confident exit. It takes one image, since a batch stops only as a whole."""
+    """Stops at the first confident exit. It takes one image, since a batch stops as a whole."""
 
     def __init__(
         self, method: Method, mean: tuple[float, ...], std: tuple[float, ...], threshold: float

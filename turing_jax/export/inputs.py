@@ -1,9 +1,10 @@
-"""A picture's way to the model's size, as ONNX nodes. It differs from Pillow's only in rounding.
+"""A graph's input, and a picture's way to the model's size. It is Pillow's but for rounding.
 
 Runtimes disagree on `Resize`: OpenVINO ignores its `antialias`. So each axis is multiplied by a
 matrix of the filter's weights, which the graph works out from the picture's size.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from turing_jax.data.colours import NEARLY_WHITE
 from turing_jax.data.pictures import MARGIN_GREY, MOST_STRETCH, Preprocessing
+from turing_jax.data.readers import Pictures, Reader
 
 _LUMA = (19595 / 65536, 38470 / 65536, 7471 / 65536)  # Pillow's own weights
 # For each number of channels: where red, green, blue and the opacity are, and if there is one.
@@ -161,3 +163,57 @@ def enlarge_map(graph: Any, grid: str, patches: Sequence[int], pixels: str, rule
         weights = _filter(apart, "bilinear").op("Transpose")
         heat = heat.op("MatMul", weights).op("Transpose", perm=[0, 2, 1])
     return heat.name
+
+
+class GraphInput:
+    """What an exported graph takes. This one is for embeddings, which go in as they are."""
+
+    def __init__(self, reader: Any, deep: bool) -> None:
+        self.reader, self.deep = reader, deep
+        self.dtype, self.shape = reader.dtype, reader.shape  # of one sample
+
+    def fitted(self, graph: Any) -> str:
+        """Add what brings the input to the model's, and return that value."""
+        return self.reader.input_name
+
+    def probe(self) -> np.ndarray:
+        """One made-up sample, which tells nothing of the training data."""
+        return np.random.default_rng(0).standard_normal((1, *self.shape)).round(2).astype("f4")
+
+    def facts(self) -> dict[str, Any]:
+        """What a program that feeds the graph must know."""
+        return {}
+
+
+class PixelInput(GraphInput):
+    def __init__(self, reader: Any, deep: bool) -> None:
+        self.reader, self.deep = reader, deep
+        self.dtype = np.uint16 if deep and reader.levels else np.uint8
+        self.shape = ("height", "width", "channels")
+
+    def fitted(self, graph: Any) -> str:
+        return fit_pixels(graph, self.reader.input_name, self.reader, self.deep)
+
+    def probe(self) -> np.ndarray:
+        (height, width, _), levels = self.reader.shape, self.deep and self.reader.levels
+        black, white = levels or (0, 255)
+        # Enlarging by a power of two is exact, so the graph rounds as Pillow does.
+        factor = math.gcd(height, width, 8 if min(height, width) >= 64 else 2)
+        down, across = np.ogrid[: height // factor, : width // factor]
+        waves = np.sin(down[..., None] / [2, 3, 5] + across[..., None] / [7, 4, 3])
+        return np.round(black + (white - black) * (0.5 + 0.4 * waves[None])).astype(self.dtype)
+
+    def facts(self) -> dict[str, Any]:
+        reader = self.reader
+        margin = "between its mirror images" if reader.mirror else "on grey 128"
+        kept = f"keep the proportions, centre it {margin}"
+        rule = kept if reader.pads else "stretch the whole picture"
+        if reader.framing == "crop":
+            rule = f"bring the shorter side to {reader.short_side}, keep the middle"
+        resize = f"{rule}, {reader.resize} with antialiasing"
+        return {"channels": "RGB", "shape": reader.shape, "resize": resize, "levels": reader.levels}
+
+
+def graph_input(reader: Reader, deep: bool) -> GraphInput:
+    """With `deep`, a model of 16-bit pictures takes uint16."""
+    return (PixelInput if isinstance(reader, Pictures) else GraphInput)(reader, deep)

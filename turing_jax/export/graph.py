@@ -1,4 +1,4 @@
-"""An ONNX graph under construction, whose one free dimension is the batch."""
+"""An ONNX graph under construction, whose one free dimension is the batch, and its 8-bit products."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,6 +10,10 @@ from onnx import helper, numpy_helper
 # Tracing uses this batch size, and any multiple of it stands for a size that follows the batch.
 # It is a prime that no layer's size has. A symbolic size would turn every slice into a gather.
 TRACED_BATCH = 100_003
+
+# Without VNNI, x86 adds two products in 16 bits and saturates. 2 * 255 * 64 just fits, so every
+# processor gives the same sums.
+_LARGEST_WEIGHT = 64
 
 
 def follows_batch(size: int) -> bool:
@@ -56,3 +60,34 @@ class Graph:
 
     def cast(self, x: str, dtype: Any) -> str:
         return self.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def _rounded(graph: Graph, kernel: str) -> str:
+    """Replace the initializer by its integers, and return each column's step."""
+    if kernel not in graph.rounded:
+        weights = graph.take(kernel)
+        steps = abs(weights).max(0) / _LARGEST_WEIGHT + 1e-30
+        integers = (weights / steps).round().astype(np.int8)
+        graph.initializers[kernel] = numpy_helper.from_array(integers, kernel)
+        graph.rounded[kernel] = graph.constant(steps)
+    return graph.rounded[kernel]
+
+
+def _with_one_step(graph: Graph, x: str, kernel: str) -> str:
+    """onnxruntime joins exactly this pattern into one node, which is twice as fast."""
+    steps = _rounded(graph, kernel)
+    integers = graph.op("DynamicQuantizeLinear", x, outputs=3)
+    step, zero = graph.nodes[-1].output[1:]
+    sums = graph.cast(graph.op("MatMulInteger", integers, kernel, zero), np.float32)
+    return graph.op("Mul", sums, graph.op("Mul", step, steps))
+
+
+def int8_product(graph: Graph, x: str, kernel: str) -> str:
+    """x @ kernel, where the rows of x are the tokens of one picture."""
+    given, found = graph.initializers[kernel].dims
+    if given <= found:
+        return _with_one_step(graph, x, kernel)
+    # In an MLP's hidden layer a few tokens are far larger than the rest, and would set the step.
+    sizes = graph.op("ReduceMax", graph.op("Abs", x), graph.integers([1]))
+    sizes = graph.op("Max", sizes, graph.constant(1e-20, np.float32))
+    return graph.op("Mul", _with_one_step(graph, graph.op("Div", x, sizes), kernel), sizes)

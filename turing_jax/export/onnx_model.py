@@ -2,8 +2,10 @@
 
 import json
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,18 +14,56 @@ from tqdm.auto import tqdm
 
 from turing_jax.calibration.verdict import DECISIONS, MAP, SCORE, Thresholds
 from turing_jax.data.images import Images
-from turing_jax.data.onnx_resizing import enlarge_map
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
-from turing_jax.deploy.onnx_probe import check_probe, probe_of
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, missing_extra
+from turing_jax.export.inputs import GraphInput, enlarge_map, graph_input
 from turing_jax.heads.scorer import Encode, Encoder
 from turing_jax.methods.base import Method
+from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import replacing
 from turing_jax.runtime.tables import empty_table
 
+# Of the uncertainty. docs/export.md sets it beside what float32 and 16 bits were found to do.
+_ABSOLUTE, _RELATIVE = 0.01, 0.001
+_IN_INT8 = 100  # times as much, since the answer is still that of float32
+
 OUTPUTS = ("prediction", "confidence", "uncertainty", "p_value", "flagged", "reason")
+
+
+def probe_of(
+    taken: GraphInput, uncertainty_of: Callable[[Any], jax.Array], int8: bool = False
+) -> dict[str, Any]:
+    """A made-up input and the model's answer to it, by which a runtime can be checked."""
+    given = taken.probe()
+    with jax.default_matmul_precision("highest"):
+        answer = float(jax.jit(uncertainty_of)(taken.reader.read(list(given)).images[:])[0])
+    return {
+        "input": given.tolist(),
+        "dtype": given.dtype.name,
+        "uncertainty": answer,
+        "tolerance": (_ABSOLUTE + _RELATIVE * abs(answer)) * (_IN_INT8 if int8 else 1),
+    }
+
+
+def check_probe(exported: bytes, probe: dict[str, Any]) -> None:
+    try:
+        import onnxruntime
+    except ImportError:
+        note("onnxruntime is not installed, so the file was not tried")
+        return
+    try:
+        session = onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"])
+        given = {session.get_inputs()[0].name: np.array(probe["input"], probe["dtype"])}
+        found = session.run(["uncertainty"], given)[0].item()
+    except Exception as error:  # Its errors share no class.
+        raise TuringError(f"onnxruntime cannot run the export, so none is left: {error}") from error
+    if not abs(found - probe["uncertainty"]) <= probe["tolerance"]:
+        raise TuringError(
+            f"on a probe, the export gives an uncertainty of {found:.4f} and the model "
+            f"{probe['uncertainty']:.4f}, so none is left"
+        )
 
 
 def int8_encoding(encoder: Encoder, reader: Reader) -> Encode:
@@ -31,7 +71,7 @@ def int8_encoding(encoder: Encoder, reader: Reader) -> Encode:
     try:
         import onnxruntime
 
-        from turing_jax.deploy.onnx_graph import convert, graph
+        from turing_jax.export import convert, graph
     except ImportError as error:
         raise TuringError(missing_extra("--int8", "int8")) from error
 
@@ -64,7 +104,7 @@ def export_onnx(
     try:
         import onnx
 
-        from turing_jax.deploy.onnx_graph import convert, graph
+        from turing_jax.export import convert, graph
     except ImportError as error:
         raise TuringError(missing_extra("exporting", "onnx")) from error
 
@@ -90,9 +130,9 @@ def export_onnx(
         found |= {"uncertainty": found[SCORE + "fused"]} | limits(found)
         return [found[name] for name in names]
 
-    reader = description.reader
+    reader, taken = description.reader, graph_input(description.reader, deep=any_size)
     like, nodes = jax.ShapeDtypeStruct(reader.shape, reader.dtype), graph.Graph(reader.input_name)
-    x = reader.onnx_fitted(nodes, deep=any_size)
+    x = taken.fitted(nodes)
     x, form = (
         convert.emit_in_int8(nodes, encoded, x, like)
         if int8
@@ -109,11 +149,9 @@ def export_onnx(
         heat = enlarge_map(nodes, grid, form.shape[1:], reader.input_name, reader)
         outputs[MAP] = heat, SimpleNamespace(dtype=np.float32, shape=("batch", "height", "width"))
     exported = convert.finish(
-        nodes, convert.declare(reader.input_name, *reader.onnx_input(any_size)), outputs
+        nodes, convert.declare(reader.input_name, taken.dtype, taken.shape), outputs
     )
-    probe = probe_of(
-        reader, any_size, lambda x: verdict(encoded(x))[names.index("uncertainty")], int8
-    )
+    probe = probe_of(taken, lambda x: verdict(encoded(x))[names.index("uncertainty")], int8)
     held = scorer.verdict.calibration_size
     facts = {
         "class_names": description.class_names,
@@ -121,7 +159,7 @@ def export_onnx(
         "false_alarm_rate": limits.false_alarm_rate,
         **({"map_threshold": limits.score_above} if MAP in outputs and held else {}),
         "id": model.id,
-        **reader.facts(),
+        **taken.facts(),
         "probe": probe,
     }
     onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in facts.items()})

@@ -1,1 +1,0 @@
-"""Writing a traced JAX function as an ONNX graph, so that an export cannot drift from the model."""
