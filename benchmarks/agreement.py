@@ -13,7 +13,7 @@ from turing_jax.config import Config, load_config, override
 from turing_jax.data.augment import Augmentation
 from turing_jax.data.builtin import SOURCES
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.images import Images
+from turing_jax.data.image_sets import Images
 from turing_jax.data.readers import Pictures
 from turing_jax.errors import Interrupted
 from turing_jax.heads.encoders import FrozenBackbone

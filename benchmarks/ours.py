@@ -19,7 +19,7 @@ from turing_jax.calibration.verdict import SCORE
 from turing_jax.config import base_config, override
 from turing_jax.data.augment import Augmentation
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.images import Images
+from turing_jax.data.image_sets import Images
 from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Samples, Source

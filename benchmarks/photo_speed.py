@@ -14,8 +14,8 @@ from benchmarks.workers import Job
 from turing_jax.calibration.verdict import thresholds
 from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.images import Images
-from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.image_sets import Images
+from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.readers import Pictures
 from turing_jax.data.vectors import Vectors
 from turing_jax.deploy.model import Model

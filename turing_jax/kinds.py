@@ -14,11 +14,11 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.config import PATCHES, PRETRAINED, SOLVED, Config, fixed_size, validate
-from turing_jax.data.images import ClassName
+from turing_jax.data.image_sets import ClassName
+from turing_jax.data.images.rules import Rules
 from turing_jax.data.listing import Listing, Survey
 from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Pictures
-from turing_jax.data.rules import Rules
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
 from turing_jax.data.spellings import class_indices, of_a_classifier, spelt_any_way

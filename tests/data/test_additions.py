@@ -13,7 +13,7 @@ from turing_jax import TuringError, experiment
 from turing_jax.commands import train
 from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.images import Images
+from turing_jax.data.image_sets import Images
 from turing_jax.data.samples import Samples, Source
 from turing_jax.data.vectors import Vectors
 from turing_jax.experiment.stages import WITHOUT_A_BACKBONE

@@ -11,7 +11,7 @@ from turing_jax import TuringError
 from turing_jax.data import copies
 from turing_jax.data.arrays import array_source
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.images import as_labels
+from turing_jax.data.image_sets import as_labels
 from turing_jax.serialization.legacy import runs
 
 

@@ -12,10 +12,11 @@ from PIL import Image
 
 from tests.helpers import digits, noise, save_digits, tiny
 from turing_jax import TuringError, experiment
-from turing_jax.data import cache, pictures
+from turing_jax.data import cache
 from turing_jax.data.dataset import load_dataset, load_ood
 from turing_jax.data.exported import read_listing
 from turing_jax.data.files import find_pictures
+from turing_jax.data.images import preprocess
 from turing_jax.data.listing import Hints
 
 
@@ -52,18 +53,18 @@ def test_labels_follow_the_saved_names(tmp_path):
 
 def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
     paths, decoded = list(find_pictures(save_digits(tmp_path, {0: "a"}, each=3))), []
-    real = pictures.read_picture
-    monkeypatch.setattr(pictures, "read_picture", lambda *a: decoded.append(a[0]) or real(*a))
+    real = preprocess.read_picture
+    monkeypatch.setattr(preprocess, "read_picture", lambda *a: decoded.append(a[0]) or real(*a))
 
     def read():
         decoded.clear()
-        return cache.pictures(tmp_path, paths, pictures.Preprocessing((8, 8, 1)))[0]
+        return cache.pictures(tmp_path, paths, preprocess.Preprocessing((8, 8, 1)))[0]
 
     expected = [np.asarray(Image.open(path))[..., None] for path in paths]
     read()
     np.testing.assert_array_equal(read(), expected)
     assert not decoded
-    folder = cache._entry("pictures", (tmp_path, pictures.Preprocessing((8, 8, 1))))
+    folder = cache._entry("pictures", (tmp_path, preprocess.Preprocessing((8, 8, 1))))
     with open(folder / "pixels.npy", "r+b") as file:
         file.seek(-20, os.SEEK_END)
         file.write(b"x" * 20)

@@ -15,11 +15,11 @@ from pydicom import pixels
 import turing_jax
 from tests.helpers import TINY, digits, noise, tiny
 from turing_jax import TuringError
-from turing_jax.data import formats
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.files import find_pictures
-from turing_jax.data.pictures import Preprocessing, read_picture
-from turing_jax.data.rules import Rules
+from turing_jax.data.images import decode
+from turing_jax.data.images.preprocess import Preprocessing, read_picture
+from turing_jax.data.images.rules import Rules
 from turing_jax.serialization.legacy.models import rules_of
 
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
@@ -56,7 +56,7 @@ def by_pydicom(scan, frame):
 def test_each_of_pydicoms_samples_is_read_as_it_shows_it_or_refused_by_its_cause():
     read = 0
     for path in filter(lambda name: not name.endswith(".icc"), find_pictures(SAMPLES)):
-        for index, frame in enumerate(list(formats.header_of(path).frames)[:3]):
+        for index, frame in enumerate(list(decode.header_of(path).frames)[:3]):
             try:
                 theirs, span = by_pydicom(pydicom.dcmread(path, force=True), index)
             except Exception as error:
@@ -150,16 +150,16 @@ def test_a_thumbnail_or_a_depth_map_is_no_frame(tmp_path):
         file.write(small)
         file.write(picture)
         file.write(picture // 2, subfiletype=1)
-    assert list(formats.header_of(f"{tmp_path}/a.tif").frames) == ["[1]"]
+    assert list(decode.header_of(f"{tmp_path}/a.tif").frames) == ["[1]"]
     np.testing.assert_array_equal(shown(f"{tmp_path}/a.tif[1]"), picture)
     save_frames(tmp_path / "b.mpo", np.stack([picture, picture // 2]))
-    assert list(formats.header_of(f"{tmp_path}/b.mpo").frames) == [""]
+    assert list(decode.header_of(f"{tmp_path}/b.mpo").frames) == [""]
 
 
 def test_a_file_that_is_cut_or_has_too_many_frames_costs_its_row(tiny_run, tmp_path, monkeypatch):
     whole = save_frames(tmp_path / "a.tif", noise(4, (8, 8))).read_bytes()
     (tmp_path / "a.tif").write_bytes(whole[: len(whole) // 2])
-    monkeypatch.setattr(formats, "MOST_ANIMATION_FRAMES", 3)
+    monkeypatch.setattr(decode, "MOST_ANIMATION_FRAMES", 3)
     save_frames(tmp_path / "b.gif", noise(4, (8, 8)))
     save_scan(tmp_path / "c.dcm", RAMP, NumberOfFrames=10**9)
     errors = turing_jax.load(tiny_run).predict(tmp_path).error

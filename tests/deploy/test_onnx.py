@@ -11,8 +11,8 @@ from PIL import Image
 import turing_jax
 from tests.helpers import digits, documented, noise
 from turing_jax import TuringError
-from turing_jax.data.pictures import Preprocessing
-from turing_jax.data.rules import Rules
+from turing_jax.data.images.preprocess import Preprocessing
+from turing_jax.data.images.rules import Rules
 from turing_jax.export import convert, graph
 from turing_jax.export.convert import RULES
 from turing_jax.export.inputs import fit_pixels

@@ -29,8 +29,8 @@ from tests.helpers import (
 )
 from turing_jax import TuringError, experiment
 from turing_jax.commands import predict
-from turing_jax.data import pictures
 from turing_jax.data.files import find_pictures
+from turing_jax.data.images import preprocess
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.report.summary import summary
 from turing_jax.report.tables import as_csv
@@ -135,7 +135,7 @@ def test_a_cut_split_file_is_written_again(own, tmp_path):
 @pytest.mark.parametrize("fault", [MemoryError, KeyError, struct.error])
 def test_whatever_one_file_raises_costs_one_row(fault, own, tmp_path, monkeypatch):
     Image.new("RGBA", (9, 9)).save(tmp_path / "large.png")
-    monkeypatch.setattr(pictures.Image, "alpha_composite", Mock(side_effect=fault))
+    monkeypatch.setattr(preprocess.Image, "alpha_composite", Mock(side_effect=fault))
     good = own / "pictures/=1+1/0.png"
     found = turing_jax.load(own / "run").predict([good, tmp_path / "large.png", Image.open(good)])
     assert ["large.png" in error for error in found.error] == [False, True, False]

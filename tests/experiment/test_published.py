@@ -17,7 +17,7 @@ from tests.models.test_vit import reference
 from turing_jax import TuringError, experiment
 from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset, load_ood
-from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.spellings import of_a_classifier
 from turing_jax.experiment.collation import read_runs
 from turing_jax.models import weights

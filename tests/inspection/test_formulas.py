@@ -5,7 +5,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.heads.defect_maps import PixelCounts, boxes, enlarged, marked
 from turing_jax.heads.encoders import Tiling
 from turing_jax.heads.patches import Coreset, log_gaps

@@ -6,7 +6,7 @@ import pytest
 import turing_jax
 from turing_jax.config import base_config, override
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.images import Images
+from turing_jax.data.image_sets import Images
 from turing_jax.data.vectors import Vectors
 from turing_jax.runtime import tables
 

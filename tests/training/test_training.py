@@ -11,7 +11,7 @@ import pytest
 from tests.helpers import digits, noise, tiny
 from turing_jax import TuringError
 from turing_jax.data.augment import Augmentation
-from turing_jax.data.images import Images
+from turing_jax.data.image_sets import Images
 from turing_jax.data.readers import Pictures
 from turing_jax.errors import Interrupted
 from turing_jax.heads.scorer import Description

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.images import Images, as_labels, as_pixels
+from turing_jax.data.image_sets import Images, as_labels, as_pixels
 from turing_jax.data.samples import Samples, Source
 from turing_jax.errors import TuringError
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from turing_jax.data.images import Images
-from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.image_sets import Images
+from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.samples import Samples, Source
 
 _KNOWN_DIGITS = 7

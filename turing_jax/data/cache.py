@@ -13,8 +13,8 @@ import numpy as np
 from filelock import FileLock
 
 from turing_jax.data.decoding import decode_all, decoded
-from turing_jax.data.formats import file_of
-from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.images.decode import file_of
+from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.runtime.storage import (
     clear_scratch,
     digest,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from turing_jax.data.pictures import Item, Preprocessing
+from turing_jax.data.images.preprocess import Item, Preprocessing
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import usable_cores
 from turing_jax.runtime.storage import private_cache

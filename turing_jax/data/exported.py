@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from turing_jax.data import reviews
 from turing_jax.data.folders import read_folder
-from turing_jax.data.images import ClassName
+from turing_jax.data.image_sets import ClassName
 from turing_jax.data.label_tables import read_table
 from turing_jax.data.listing import Entry, Hints, Listing
 from turing_jax.data.roles import SPLITS, role_of

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from turing_jax.data import dicom
-from turing_jax.data.formats import RAW_ENDINGS, container_of, open_file, open_with_pillow
-from turing_jax.data.rules import DEEPEST_FOLDER
+from turing_jax.data.images import dicom
+from turing_jax.data.images.decode import RAW_ENDINGS, container_of, open_file, open_with_pillow
+from turing_jax.data.images.rules import DEEPEST_FOLDER
 from turing_jax.errors import TuringError, some
 
 ENDINGS = (

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data import formats
 from turing_jax.data.copies import near_copies
+from turing_jax.data.images.decode import FRAME
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.readers import Reader
 from turing_jax.data.roles import role_of
@@ -66,7 +66,7 @@ def _group_keys(samples: Samples, grouper: Grouper) -> list[list[Any]]:
     """The ways in which samples belong together. Roboflow calls augmented copies NAME.rf.HASH."""
     exported = matched(samples.names, r"([^/\\]+)\.rf\.\w+\.\w+$").tolist()
     pairs = zip(exported, samples.labels.tolist(), strict=True)
-    frames = matched(samples.names, formats.FRAME).tolist()
+    frames = matched(samples.names, FRAME).tolist()
     return [grouper(samples), [name and (name, label) for name, label in pairs], frames]
 
 

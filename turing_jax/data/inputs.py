@@ -10,10 +10,10 @@ from PIL import Image
 
 from turing_jax.data.arrays import read_numpy
 from turing_jax.data.files import find_pictures, is_unreadable_picture, warn_of_unread
-from turing_jax.data.formats import FileBytes
-from turing_jax.data.images import as_pixels
+from turing_jax.data.image_sets import as_pixels
+from turing_jax.data.images.decode import FileBytes
+from turing_jax.data.images.preprocess import Shape, name_of
 from turing_jax.data.listing import Entry
-from turing_jax.data.pictures import Shape, name_of
 from turing_jax.errors import TuringError
 
 _MOST_OBLONG = 12  # times the model's proportions; a flatter array is a table of images

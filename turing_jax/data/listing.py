@@ -14,10 +14,10 @@ import numpy as np
 from turing_jax.config import Config, fixed_size
 from turing_jax.data import cache, table_rows
 from turing_jax.data.decoding import decoded
-from turing_jax.data.depth import Levels, to_eight_bits, used_levels
-from turing_jax.data.formats import FileBytes, Header, header_of, read_header
-from turing_jax.data.images import ClassName, Images
-from turing_jax.data.pictures import (
+from turing_jax.data.image_sets import ClassName, Images
+from turing_jax.data.images.colour import Levels, to_eight_bits, used_levels
+from turing_jax.data.images.decode import FileBytes, Header, header_of, read_header
+from turing_jax.data.images.preprocess import (
     MOST_STRETCH,
     Item,
     Preprocessing,
@@ -26,7 +26,7 @@ from turing_jax.data.pictures import (
     own_size,
     read_picture,
 )
-from turing_jax.data.rules import NEW_RULES, Rules
+from turing_jax.data.images.rules import NEW_RULES, Rules
 from turing_jax.data.samples import Samples
 from turing_jax.errors import TuringError, some
 from turing_jax.grouping import limit

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from urllib.parse import unquote
 
 from turing_jax.data.files import ENDINGS, find_pictures
-from turing_jax.data.formats import file_of
+from turing_jax.data.images.decode import file_of
 from turing_jax.data.masks import PathParts, masks_among
 from turing_jax.data.roles import role_of
 from turing_jax.data.spellings import composed, folded

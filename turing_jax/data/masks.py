@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from turing_jax.data.pictures import read_picture
+from turing_jax.data.images.preprocess import read_picture
 from turing_jax.errors import TuringError
 
 PathParts = tuple[str, ...]  # a picture's path below some folder

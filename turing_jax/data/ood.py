@@ -10,11 +10,11 @@ from typing import Any, cast
 import numpy as np
 
 from turing_jax.data import published
-from turing_jax.data.images import Images
+from turing_jax.data.image_sets import Images
+from turing_jax.data.images.preprocess import Preprocessing
+from turing_jax.data.images.rules import NEW_RULES
 from turing_jax.data.ledger import Ledger
-from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.readers import Reader
-from turing_jax.data.rules import NEW_RULES
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
 from turing_jax.data.sources import NAMED, is_folder, is_published

@@ -10,7 +10,7 @@ import numpy as np
 
 from turing_jax.data.arrays import read_array_file, read_numpy
 from turing_jax.data.downloads import Published, fetch
-from turing_jax.data.images import ClassName, Images, as_pixels
+from turing_jax.data.image_sets import ClassName, Images, as_pixels
 from turing_jax.data.samples import Samples, Source
 from turing_jax.errors import TuringError
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from turing_jax.data.files import find_pictures
-from turing_jax.data.formats import file_and_frame
+from turing_jax.data.images.decode import file_and_frame
 from turing_jax.data.listing import Entry, Listing
 from turing_jax.data.spellings import composed
 from turing_jax.data.table_rows import check_length, first_rows, rows_of

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.images import ClassName, Images
+from turing_jax.data.image_sets import ClassName, Images
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
 
-from turing_jax.data.pictures import picture_of
+from turing_jax.data.images.preprocess import picture_of
 
 Shift = Callable[[Image.Image, float, np.random.Generator], Image.Image | np.ndarray]
 

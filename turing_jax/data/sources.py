@@ -6,8 +6,8 @@ from turing_jax.data import builtin, openood, published, table_rows
 from turing_jax.data.arrays import read_array_file
 from turing_jax.data.exported import read_listing
 from turing_jax.data.files import find_pictures
+from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.listing import Hints, Listing
-from turing_jax.data.pictures import Preprocessing
 from turing_jax.data.samples import Source
 from turing_jax.data.tfds import tfds_source
 from turing_jax.errors import TuringError, suggestion

@@ -9,7 +9,7 @@ import numpy as np
 
 from turing_jax.config import Config
 from turing_jax.data import identity
-from turing_jax.data.images import ClassName
+from turing_jax.data.image_sets import ClassName
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from turing_jax.data.rules import LONGEST_ROW, MOST_ROWS
+from turing_jax.data.images.rules import LONGEST_ROW, MOST_ROWS
 from turing_jax.errors import TuringError
 
 Row = tuple[int, list[str]]

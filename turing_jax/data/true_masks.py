@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from turing_jax.data.images.preprocess import read_picture
 from turing_jax.data.masks import is_ground_truth, unmasked_stem
-from turing_jax.data.pictures import read_picture
 from turing_jax.data.samples import Samples
 from turing_jax.errors import TuringError, some
 

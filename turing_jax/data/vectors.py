@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from turing_jax.data.arrays import read_numpy
-from turing_jax.data.formats import FileBytes
-from turing_jax.data.images import Images, as_labels
+from turing_jax.data.image_sets import Images, as_labels
+from turing_jax.data.images.decode import FileBytes
 from turing_jax.data.inputs import is_path
 from turing_jax.data.listing import Hints
 from turing_jax.data.readers import Reader

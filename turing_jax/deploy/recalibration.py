@@ -12,7 +12,7 @@ from flax import nnx
 from turing_jax.calibration.outliers import unknown_kind
 from turing_jax.calibration.verdict import HEAD_OUTPUTS, HeadOutputs, Verdict
 from turing_jax.data.identity import FEWEST_SUBFOLDERS
-from turing_jax.data.images import ClassName
+from turing_jax.data.image_sets import ClassName
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen

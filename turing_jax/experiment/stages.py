@@ -14,7 +14,7 @@ from turing_jax import config as settings
 from turing_jax.config import Config
 from turing_jax.data import cache
 from turing_jax.data.dataset import load_dataset, load_ood
-from turing_jax.data.images import channel_moments
+from turing_jax.data.image_sets import channel_moments
 from turing_jax.data.ledger import Remark
 from turing_jax.data.listing import Listing
 from turing_jax.data.readers import Reader

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.colours import NEARLY_WHITE
-from turing_jax.data.pictures import MARGIN_GREY, MOST_STRETCH, Preprocessing
+from turing_jax.data.images.colour import NEARLY_WHITE
+from turing_jax.data.images.preprocess import MARGIN_GREY, MOST_STRETCH, Preprocessing
 from turing_jax.data.readers import Pictures, Reader
 
 _LUMA = (19595 / 65536, 38470 / 65536, 7471 / 65536)  # Pillow's own weights

@@ -13,7 +13,7 @@ from flax import nnx
 from tqdm.auto import tqdm
 
 from turing_jax.calibration.verdict import DECISIONS, MAP, SCORE, Thresholds
-from turing_jax.data.images import Images
+from turing_jax.data.image_sets import Images
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.deploy.saved_model import Contents

@@ -15,8 +15,8 @@ from jaxtyping import Array, UInt8
 
 from turing_jax.config import Config, numbers
 from turing_jax.data import cache
-from turing_jax.data.images import Images
-from turing_jax.data.pictures import MARGIN_GREY, Preprocessing
+from turing_jax.data.image_sets import Images
+from turing_jax.data.images.preprocess import MARGIN_GREY, Preprocessing
 from turing_jax.data.samples import Samples
 from turing_jax.data.true_masks import read_mask
 from turing_jax.errors import TuringError

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from turing_jax.calibration import fused, outliers
 from turing_jax.calibration.verdict import SCORE, Constants, HeadOutputs
-from turing_jax.data.images import Images
+from turing_jax.data.image_sets import Images
 from turing_jax.data.samples import Samples
 from turing_jax.data.shifts import HARMLESS, RUINOUS, changed
 from turing_jax.errors import TuringError

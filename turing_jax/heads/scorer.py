@@ -22,7 +22,7 @@ from turing_jax.calibration.verdict import (
     Verdict,
 )
 from turing_jax.config import Config
-from turing_jax.data.images import ClassName, Images
+from turing_jax.data.image_sets import ClassName, Images
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from turing_jax.data.images import ClassName
-from turing_jax.data.pictures import picture_of
+from turing_jax.data.image_sets import ClassName
+from turing_jax.data.images.preprocess import picture_of
 from turing_jax.data.samples import Samples
 
 _SIZE, _NEIGHBOURS, _THUMBNAIL = 12, 3, 128

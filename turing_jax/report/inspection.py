@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from turing_jax.calibration import conformal
+from turing_jax.data.images.preprocess import picture_of
 from turing_jax.data.ood import OodPart
-from turing_jax.data.pictures import picture_of
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.data.true_masks import read_mask

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from turing_jax.data import reviews
-from turing_jax.data.formats import file_and_frame
+from turing_jax.data.images.decode import file_and_frame
 from turing_jax.errors import TuringError
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.storage import flush_folder, write_text

@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path, PureWindowsPath
 
-from turing_jax.data.formats import FileBytes, container_of, open_file, open_with_pillow
+from turing_jax.data.images.decode import FileBytes, container_of, open_file, open_with_pillow
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import replacing, scratch_folder

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from turing_jax.calibration.verdict import MAP, thresholds
-from turing_jax.data.formats import file_of
+from turing_jax.data.images.decode import file_of
 from turing_jax.data.listing import Entry
 from turing_jax.data.readers import Pictures
 from turing_jax.data.reviews import key_of

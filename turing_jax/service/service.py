@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from turing_jax.data.formats import FileBytes
+from turing_jax.data.images.decode import FileBytes
 from turing_jax.data.readers import Pictures
 from turing_jax.deploy.model import Model
 from turing_jax.errors import TuringError

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from turing_jax.data.formats import FileBytes
+from turing_jax.data.images.decode import FileBytes
 from turing_jax.runtime.process import share
 
 MOST_IMAGES, _LONGEST_NAME = 256, 1000

@@ -5,8 +5,8 @@ import hashlib
 from PIL import Image
 from starlette.responses import Response
 
-from turing_jax.data.formats import FileBytes, file_and_frame, open_file
-from turing_jax.data.pictures import picture_of
+from turing_jax.data.images.decode import FileBytes, file_and_frame, open_file
+from turing_jax.data.images.preprocess import picture_of
 from turing_jax.errors import TuringError
 from turing_jax.heads import defect_maps
 from turing_jax.report.galleries import thumbnail

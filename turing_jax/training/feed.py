@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from turing_jax.config import Config
-from turing_jax.data.images import Images
+from turing_jax.data.image_sets import Images
 from turing_jax.runtime.devices import BATCH_AXIS, on_cpu, replicate, shard_rows
 
 _MOST_RESIDENT_BYTES = 2**30

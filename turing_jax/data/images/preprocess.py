@@ -9,9 +9,25 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from turing_jax.data import colours, formats, stored
-from turing_jax.data.depth import Levels, check_full_range, to_eight_bits
-from turing_jax.data.rules import NEW_RULES, TOO_MANY_PIXELS, Rules
+from turing_jax.data.images.colour import (
+    Levels,
+    as_mode,
+    check_full_range,
+    in_srgb,
+    opaque,
+    to_eight_bits,
+)
+from turing_jax.data.images.decode import (
+    BOMBS,
+    PILLOW_FORMATS,
+    FileBytes,
+    Stored,
+    file_and_frame,
+    of_file,
+    of_picture,
+    open_file,
+)
+from turing_jax.data.images.rules import NEW_RULES, TOO_MANY_PIXELS, Rules
 from turing_jax.errors import TuringError
 
 # Proportions this near the model's are stretched to them, which spares a thin border.
@@ -20,7 +36,7 @@ MARGIN_GREY = 128
 _MOST_OBLONG_TO_ENLARGE = 32
 
 Shape = tuple[int, ...]  # height, width, channels
-Item = str | os.PathLike[str] | Image.Image | np.ndarray | formats.FileBytes
+Item = str | os.PathLike[str] | Image.Image | np.ndarray | FileBytes
 Narrowing = Callable[[np.ndarray, bool], np.ndarray]  # 16 bits to 8, and if the file states a range
 OnOpen = Callable[[BinaryIO], object]
 
@@ -92,7 +108,7 @@ class Preprocessing:
         picture = read_picture(item, least, self.rules, self._narrowed)
         size = own_size(picture)
         left, top, right, bottom = self.box(*size)
-        picture = colours.as_mode(picture, "L" if channels == 1 else "RGB")
+        picture = as_mode(picture, "L" if channels == 1 else "RGB")
         if self.framing == "crop":
             return np.atleast_3d(np.asarray(self._cropped(picture))), size
         picture = picture.resize(
@@ -121,37 +137,35 @@ def name_of(item: Item) -> str:
     return os.fspath(item) if isinstance(item, str | os.PathLike) else getattr(item, "filename", "")
 
 
-def _stored(
-    item: Item, least_side: int, rules: Rules, on_open: OnOpen | None = None
-) -> stored.Stored:
+def _stored(item: Item, least_side: int, rules: Rules, on_open: OnOpen | None = None) -> Stored:
     if isinstance(item, np.ndarray):
-        return stored.Stored(item)
-    if isinstance(item, formats.FileBytes):
-        return stored.of_file(formats.open_file(item), item.frame, least_side, rules)
+        return Stored(item)
+    if isinstance(item, FileBytes):
+        return of_file(open_file(item), item.frame, least_side, rules)
     if not isinstance(item, Image.Image):
-        path, frame = formats.file_and_frame(os.fspath(item))
-        with formats.open_file(path) as file:
+        path, frame = file_and_frame(os.fspath(item))
+        with open_file(path) as file:
             if on_open and frame is None:
                 on_open(file)
-            return stored.of_file(file, frame, least_side, rules)
+            return of_file(file, frame, least_side, rules)
     # A picture that is opened but not yet decoded is read as its file is.
-    if not getattr(item, "tile", None) or item.format not in formats.PILLOW_FORMATS or item.tell():
-        return stored.of_picture(item, rules)
+    if not getattr(item, "tile", None) or item.format not in PILLOW_FORMATS or item.tell():
+        return of_picture(item, rules)
     if os.path.isfile(name_of(item)):
         return _stored(name_of(item), least_side, rules)
     with _SHARED_FILES:
         item.fp.seek(0)  # type: ignore[attr-defined]
         content = item.fp.read()  # type: ignore[attr-defined]
-    return _stored(formats.FileBytes(content), least_side, rules)
+    return _stored(FileBytes(content), least_side, rules)
 
 
 def picture_of(pixels: np.ndarray, rules: Rules = NEW_RULES) -> Image.Image:
     """Return uint8 (H, W, C) pixels as an opaque picture."""
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-    return colours.opaque(picture, rules)
+    return opaque(picture, rules)
 
 
-def _shown(found: stored.Stored, rules: Rules, narrowed: Narrowing | None) -> Image.Image:
+def _shown(found: Stored, rules: Rules, narrowed: Narrowing | None) -> Image.Image:
     picture, info = found.pixels, found.info if rules.true_colours else {}
     if isinstance(picture, np.ndarray) and picture.dtype == np.uint16:
         bands = 3 if picture.shape[-1] > 2 else 1
@@ -162,8 +176,8 @@ def _shown(found: stored.Stored, rules: Rules, narrowed: Narrowing | None) -> Im
     if isinstance(picture, np.ndarray):
         picture = picture_of(picture, rules)
     elif picture.mode != "CMYK":
-        picture = colours.opaque(picture, rules)
-    picture = colours.opaque(colours.in_srgb(picture, info, rules), rules)
+        picture = opaque(picture, rules)
+    picture = opaque(in_srgb(picture, info, rules), rules)
     turn = _UPRIGHT.get(found.orientation)
     picture = picture if turn is None else picture.transpose(turn)
     if found.full_size:
@@ -186,8 +200,8 @@ def read_picture(
     try:
         return _shown(_stored(item, least_side, rules, on_open), rules, narrowed)
     except UnidentifiedImageError:
-        cause = f"it is damaged, or none of {', '.join(formats.PILLOW_FORMATS)}, HEIC, DICOM"
-    except formats.BOMBS:
+        cause = f"it is damaged, or none of {', '.join(PILLOW_FORMATS)}, HEIC, DICOM"
+    except BOMBS:
         cause = TOO_MANY_PIXELS
     except MemoryError:
         cause = "there is not enough memory to decode it"

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import tifffile
 
-from turing_jax.data.depth import stretched
-from turing_jax.data.rules import MOST_PAGES, check_size
+from turing_jax.data.images.colour import stretched
+from turing_jax.data.images.rules import MOST_PAGES, check_size
 from turing_jax.errors import missing_extra
 
 ORIENTATION = 274

@@ -5,8 +5,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from turing_jax.data.depth import stretched
-from turing_jax.data.rules import Rules, check_size
+from turing_jax.data.images.colour import stretched
+from turing_jax.data.images.rules import Rules, check_size
 from turing_jax.errors import missing_extra
 
 ENDINGS = (".dcm", ".dicom")

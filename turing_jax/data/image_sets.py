@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.formats import FRAME
-from turing_jax.data.pictures import Preprocessing
+from turing_jax.data.images.decode import FRAME
+from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.errors import TuringError
 from turing_jax.runtime.tables import concatenated
 

@@ -1,0 +1,1 @@
+"""From one picture's file to a model's pixels."""
