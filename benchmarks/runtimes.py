@@ -21,7 +21,7 @@ import openvino
 from PIL import Image
 
 import turing_jax
-from turing_jax.data.files import find_pictures
+from turing_jax.data.discovery.files import find_pictures
 from turing_jax.report.tables import Table, as_markdown
 from turing_jax.runtime.process import Parser, run_command
 

@@ -12,8 +12,8 @@ from tests.helpers import digits, save_pictures, scenes, tiny
 from turing_jax import TuringError, experiment
 from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.exported import read_listing
-from turing_jax.data.listing import Hints
+from turing_jax.data.discovery.listing import read_listing
+from turing_jax.data.discovery.manifest import Hints
 from turing_jax.report.summary import summary
 
 MASK = Image.fromarray(np.uint8(np.eye(8) * 255))

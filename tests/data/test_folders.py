@@ -14,10 +14,10 @@ from tests.helpers import digits, noise, save_digits, tiny
 from turing_jax import TuringError, experiment
 from turing_jax.data import cache
 from turing_jax.data.dataset import load_dataset, load_ood
-from turing_jax.data.exported import read_listing
-from turing_jax.data.files import find_pictures
+from turing_jax.data.discovery.files import find_pictures
+from turing_jax.data.discovery.listing import read_listing
+from turing_jax.data.discovery.manifest import Hints
 from turing_jax.data.images import preprocess
-from turing_jax.data.listing import Hints
 
 
 def dataset_of(folder):

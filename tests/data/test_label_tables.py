@@ -11,10 +11,10 @@ import pytest
 import turing_jax
 from tests.helpers import TINY, save_digits, tiny
 from turing_jax import TuringError
-from turing_jax.data import label_tables, table_rows
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.exported import read_listing
-from turing_jax.data.listing import Hints
+from turing_jax.data.discovery import tables
+from turing_jax.data.discovery.listing import read_listing
+from turing_jax.data.discovery.manifest import Hints
 
 ROWS = [f"{name}/{index}.png,{name}" for name in ("café", "bee") for index in range(10)]
 CLEAN = "\n".join(["path,label", *ROWS]) + "\n"
@@ -124,12 +124,12 @@ def test_blank_labels_are_counted_and_a_split_without_any_is_unlabelled(table):
 
 def test_a_table_past_a_limit_is_refused_without_reading_it_all(table, monkeypatch):
     table.write_text("path,label\n" + "".join(f"gone{n}.png,a\n" for n in range(5000)))
-    real, tried = label_tables._entry, []
-    monkeypatch.setattr(label_tables, "_entry", lambda *row: tried.append(1) or real(*row))
+    real, tried = tables._entry, []
+    monkeypatch.setattr(tables, "_entry", lambda *row: tried.append(1) or real(*row))
     with pytest.raises(TuringError, match="row 2: no files .* 100 or more other rows"):
         labels_in(table)
     assert len(tried) == 101
-    monkeypatch.setattr(table_rows, "MOST_ROWS", 4000)
+    monkeypatch.setattr(tables, "MOST_ROWS", 4000)
     with pytest.raises(TuringError, match="more than the limit of 4,000 rows"):
         labels_in(table)
 

@@ -15,10 +15,10 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from tests.helpers import noise
 from turing_jax import TuringError
-from turing_jax.data.files import find_pictures
+from turing_jax.data.discovery.files import find_pictures
+from turing_jax.data.discovery.manifest import Entry, Listing
 from turing_jax.data.images.preprocess import Preprocessing, read_picture
 from turing_jax.data.images.rules import Rules
-from turing_jax.data.listing import Entry, Listing
 from turing_jax.serialization.legacy.models import rules_of
 
 RAMP = np.indices((24, 32)).transpose(1, 2, 0) @ np.array([[9, 0, 3], [0, 7, 4]])

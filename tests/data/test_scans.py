@@ -16,7 +16,7 @@ import turing_jax
 from tests.helpers import TINY, digits, noise, tiny
 from turing_jax import TuringError
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.files import find_pictures
+from turing_jax.data.discovery.files import find_pictures
 from turing_jax.data.images import decode
 from turing_jax.data.images.preprocess import Preprocessing, read_picture
 from turing_jax.data.images.rules import Rules

@@ -29,7 +29,7 @@ from tests.helpers import (
 )
 from turing_jax import TuringError, experiment
 from turing_jax.commands import predict
-from turing_jax.data.files import find_pictures
+from turing_jax.data.discovery.files import find_pictures
 from turing_jax.data.images import preprocess
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.report.summary import summary

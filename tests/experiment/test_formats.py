@@ -25,7 +25,7 @@ from tests.helpers import (
 from turing_jax import TuringError, experiment
 from turing_jax.config import base_config, config_from, flatten, override
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.listing import Survey
+from turing_jax.data.discovery.manifest import Survey
 from turing_jax.deploy.saved_model import load_contents
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.runtime.storage import write_json

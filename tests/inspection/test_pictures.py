@@ -9,8 +9,8 @@ from tests.helpers import rows_in, save_pictures
 from tests.inspection.parts import blotted, miniature, off_the_peak, recipe, texture, textures
 from turing_jax import experiment
 from turing_jax.config import load_config
+from turing_jax.data.discovery.manifest import Survey
 from turing_jax.data.images.rules import NEW_RULES
-from turing_jax.data.listing import Survey
 from turing_jax.kinds import kind_of
 from turing_jax.models.state import get_arrays
 

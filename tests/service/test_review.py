@@ -13,7 +13,7 @@ import turing_jax
 from tests.helpers import ROOT, arrays_in, blobs, digits, noise, rows_in, save_digits
 from tests.service.running import encoded, reviewing
 from turing_jax import TuringError
-from turing_jax.data import reviews
+from turing_jax.data.discovery import reviews
 from turing_jax.posthoc import blocks
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.service import decision_log

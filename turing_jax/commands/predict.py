@@ -146,7 +146,7 @@ def _writer(model: "Model", flags: argparse.Namespace) -> Iterator[Callable[[Col
 def _predict(flags: argparse.Namespace, workers: Workers | None) -> None:
     from tqdm import tqdm
 
-    from turing_jax.data.inputs import count_inputs, files_in
+    from turing_jax.data.discovery.manifest import count_inputs, files_in
 
     total = count_inputs(flags.inputs)
     few = total is not None and total <= _FEW

@@ -13,7 +13,6 @@ import io
 from pathlib import Path
 
 from turing_jax.config import flatten, load_config, override
-from turing_jax.data.mvtec import is_mvtec
 from turing_jax.runtime.process import Parser, note, tune
 from turing_jax.runtime.storage import local_path, read_json
 
@@ -60,6 +59,8 @@ def _recipe_for(data: str, workdir: Path) -> str:
         return next(
             (n for n in same if recipes[n].model.backbone == begun[1]), [*same, "photos"][0]
         )
+    from turing_jax.data.discovery.folders import is_mvtec
+
     if not is_mvtec(local_path(data)):
         return "photos"
     note(

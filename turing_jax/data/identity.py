@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from turing_jax.data.copies import near_copies
+from turing_jax.data.discovery.files import role_of
 from turing_jax.data.images.decode import FRAME
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.readers import Reader
-from turing_jax.data.roles import role_of
 from turing_jax.data.samples import Samples
 from turing_jax.data.spellings import composed
 from turing_jax.grouping import Grouping, firsts, grouped_by, merged

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from turing_jax.data.listing import Entry, Listing
-from turing_jax.data.roles import SPLITS
+from turing_jax.data.discovery.files import SPLITS
+from turing_jax.data.discovery.manifest import Entry, Listing
 from turing_jax.errors import TuringError, some
 
 _FAR_FROM_CIFAR = ("mnist", "svhn", "texture", "places365")

@@ -9,11 +9,10 @@ import numpy as np
 
 from turing_jax.data import sketches
 from turing_jax.data.decoding import try_decoding
-from turing_jax.data.folders import UnclearLayout, unlabelled_pictures
+from turing_jax.data.discovery.folders import UnclearLayout, unlabelled_pictures
+from turing_jax.data.discovery.manifest import Entry, Hints, Listing, as_inputs, is_path, readable
 from turing_jax.data.image_sets import Images, for_each_frame
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.data.inputs import as_inputs, is_path
-from turing_jax.data.listing import Entry, Hints, Listing, readable
 from turing_jax.data.samples import Samples
 from turing_jax.data.sources import is_folder, is_listed, open_listing, open_source
 from turing_jax.errors import TuringError

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from turing_jax.data import builtin, openood, published, table_rows
+from turing_jax.data import builtin, openood, published
 from turing_jax.data.arrays import read_array_file
-from turing_jax.data.exported import read_listing
-from turing_jax.data.files import find_pictures
+from turing_jax.data.discovery.files import TABLE_ENDINGS, find_pictures
+from turing_jax.data.discovery.listing import read_listing
+from turing_jax.data.discovery.manifest import Hints, Listing
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.data.listing import Hints, Listing
 from turing_jax.data.samples import Source
 from turing_jax.data.tfds import tfds_source
 from turing_jax.errors import TuringError, suggestion
@@ -23,7 +23,7 @@ def is_folder(name: str) -> bool:
 
 def is_listed(name: str) -> bool:
     """Whether this is a folder of pictures, or a table that names some."""
-    return is_folder(name) or Path(name).suffix.lower() in table_rows.ENDINGS
+    return is_folder(name) or Path(name).suffix.lower() in TABLE_ENDINGS
 
 
 def is_openood(name: str) -> bool:

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from turing_jax.data.arrays import read_numpy
+from turing_jax.data.discovery.manifest import Hints, is_path
 from turing_jax.data.image_sets import Images, as_labels
 from turing_jax.data.images.decode import FileBytes
-from turing_jax.data.inputs import is_path
-from turing_jax.data.listing import Hints
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples, Source
 from turing_jax.errors import TuringError

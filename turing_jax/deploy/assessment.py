@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.inputs import is_path
+from turing_jax.data.discovery.manifest import is_path
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name
 from turing_jax.data.samples import Samples

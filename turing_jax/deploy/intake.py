@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 
 from turing_jax.data import identity
+from turing_jax.data.discovery.manifest import Hints
 from turing_jax.data.ledger import Ledger
-from turing_jax.data.listing import Hints
 from turing_jax.data.samples import Samples
 from turing_jax.data.spellings import (
     UNKNOWN,

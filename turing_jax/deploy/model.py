@@ -12,8 +12,8 @@ from flax import nnx
 
 from turing_jax.calibration.verdict import MAP, SCORE, Thresholds, thresholds
 from turing_jax.data.decoding import at_once
+from turing_jax.data.discovery.manifest import is_path
 from turing_jax.data.image_sets import ClassName, Images
-from turing_jax.data.inputs import is_path
 from turing_jax.data.samples import Samples
 from turing_jax.deploy.early_prediction import EarlyPrediction, EarlyPredictor
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, verdicts_of

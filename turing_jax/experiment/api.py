@@ -12,9 +12,17 @@ from flax import nnx
 from turing_jax.config import SOLVED, Config, base_config, load_config, override, public
 from turing_jax.data.arrays import array_source
 from turing_jax.data.dataset import load_dataset
+from turing_jax.data.discovery.manifest import (
+    Entry,
+    Hints,
+    Listing,
+    Survey,
+    as_inputs,
+    is_array,
+    is_path,
+    readable,
+)
 from turing_jax.data.image_sets import as_pixels, for_each_frame
-from turing_jax.data.inputs import as_inputs, is_array, is_path
-from turing_jax.data.listing import Entry, Hints, Listing, Survey, readable
 from turing_jax.data.samples import Samples, Source
 from turing_jax.data.sources import open_listing
 from turing_jax.data.vectors import Vectors

@@ -9,7 +9,7 @@ from typing import Any
 from flax import nnx
 
 from turing_jax.config import override
-from turing_jax.data.listing import Listing
+from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source
 from turing_jax.errors import TuringError
 from turing_jax.experiment import stages

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.config import Config, flatten, items, override, public
-from turing_jax.data.listing import Listing
+from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source
 from turing_jax.data.splitting import Dataset
 from turing_jax.deploy.saved_model import Contents, load_contents

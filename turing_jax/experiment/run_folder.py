@@ -14,7 +14,7 @@ import numpy as np
 from turing_jax.config import Config, config_from, training_settings
 from turing_jax.data.arrays import read_numpy
 from turing_jax.data.dataset import dataset_of, read_parts
-from turing_jax.data.listing import Listing
+from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source
 from turing_jax.data.splitting import Dataset, Split
 from turing_jax.deploy.saved_model import FORMAT_VERSION, NAMES, RECORD

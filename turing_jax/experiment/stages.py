@@ -14,9 +14,9 @@ from turing_jax import config as settings
 from turing_jax.config import Config
 from turing_jax.data import cache
 from turing_jax.data.dataset import load_dataset, load_ood
+from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.image_sets import channel_moments
 from turing_jax.data.ledger import Remark
-from turing_jax.data.listing import Listing
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Source
 from turing_jax.data.splitting import Dataset

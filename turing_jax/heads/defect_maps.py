@@ -10,10 +10,10 @@ from jaxtyping import Bool, Float, Int
 from turing_jax import metrics
 from turing_jax.calibration import conformal
 from turing_jax.calibration.verdict import MAP, SCORE, Verdict
+from turing_jax.data.discovery.masks import read_mask
 from turing_jax.data.ood import UNSEEN
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
-from turing_jax.data.true_masks import read_mask
 from turing_jax.heads.forward import Batch
 
 Map = Float[np.ndarray, "height width"]

@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image
 
 from turing_jax.calibration import conformal
+from turing_jax.data.discovery.masks import read_mask
 from turing_jax.data.images.preprocess import picture_of
 from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
-from turing_jax.data.true_masks import read_mask
 from turing_jax.heads.defect_maps import enlarged
 from turing_jax.report.answers import with_interval
 from turing_jax.report.galleries import data_url, encoded

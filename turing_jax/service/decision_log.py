@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from turing_jax.data import reviews
+from turing_jax.data.discovery import reviews
 from turing_jax.data.images.decode import file_and_frame
 from turing_jax.errors import TuringError
 from turing_jax.report.tables import as_csv

@@ -10,10 +10,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from turing_jax.calibration.verdict import MAP, thresholds
+from turing_jax.data.discovery.manifest import Entry
+from turing_jax.data.discovery.reviews import key_of
 from turing_jax.data.images.decode import file_of
-from turing_jax.data.listing import Entry
 from turing_jax.data.readers import Pictures
-from turing_jax.data.reviews import key_of
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.prediction import verdicts_of
 from turing_jax.errors import TuringError, some

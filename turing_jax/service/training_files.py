@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from turing_jax.data.reviews import as_typed
-from turing_jax.data.table_rows import rows_of
+from turing_jax.data.discovery.reviews import as_typed
+from turing_jax.data.discovery.tables import rows_of
 from turing_jax.deploy.model import Model
 from turing_jax.errors import TuringError
 from turing_jax.experiment.run_folder import RunFolder

@@ -11,16 +11,15 @@ from turing_jax.config import Config, override
 from turing_jax.data import identity
 from turing_jax.data.copies import near_copies
 from turing_jax.data.dataset import dataset_of, read_parts
-from turing_jax.data.exported import without_blanks
-from turing_jax.data.files import ENDINGS, find_pictures
-from turing_jax.data.folders import Folder, class_then_split, guessed_roles, subfolders
+from turing_jax.data.discovery.files import ENDINGS, EXACT, find_pictures, suggested_by
+from turing_jax.data.discovery.folders import Folder, class_then_split, guessed_roles, subfolders
+from turing_jax.data.discovery.listing import without_blanks
+from turing_jax.data.discovery.manifest import Hints, Listing
+from turing_jax.data.discovery.tables import read_table
 from turing_jax.data.image_sets import Images
 from turing_jax.data.images.decode import container_of, open_file
 from turing_jax.data.images.preprocess import picture_of
 from turing_jax.data.images.rules import Rules
-from turing_jax.data.label_tables import read_table
-from turing_jax.data.listing import Hints, Listing
-from turing_jax.data.roles import EXACT, suggested_by
 from turing_jax.data.samples import Samples, Source
 from turing_jax.data.sources import is_listed
 from turing_jax.data.splitting import Dataset, Parts, Splitter

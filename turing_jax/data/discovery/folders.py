@@ -7,11 +7,18 @@ from itertools import permutations
 from pathlib import Path
 
 from turing_jax.config import items
-from turing_jax.data.files import find_pictures, is_clutter, warn_of_unread
-from turing_jax.data.listing import Entry, Hints, Listing
-from turing_jax.data.masks import PathParts, masks_among
-from turing_jax.data.roles import SPLITS, Suggestion, role_of, suggested_by
-from turing_jax.data.spellings import composed
+from turing_jax.data.discovery.files import (
+    SPLITS,
+    Suggestion,
+    find_pictures,
+    is_clutter,
+    role_of,
+    suggested_by,
+    warn_of_unread,
+)
+from turing_jax.data.discovery.manifest import Entry, Hints, Listing
+from turing_jax.data.discovery.masks import PathParts, masks_among
+from turing_jax.data.spellings import GOOD, composed, folded, good_among
 from turing_jax.errors import TuringError, some
 
 Tree = dict[str, list[PathParts]]  # each child folder's pictures; under "", the folder's own
@@ -214,3 +221,10 @@ def unlabelled_pictures(root: Path) -> Listing:
         pictures = [(*above, tests[0], *parts) for parts in tree[tests[0]]]
     entries = [folder.entry(parts, None) for parts in pictures]
     return Listing({"test": entries}, root).frame_by_frame()
+
+
+def is_mvtec(folder: Path) -> bool:
+    """Whether its training split has one class, with a word for good as its name."""
+    trains = [each for each in folder.glob("*/") if folded(each.name) == "train"]
+    classes = [each.name for train in trains for each in train.glob("[!._]*/")]
+    return len(classes) == 1 and bool(good_among(classes, GOOD))

@@ -1,0 +1,1 @@
+"""From a folder or a table to a listing of its pictures, before any is decoded."""
