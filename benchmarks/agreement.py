@@ -11,8 +11,8 @@ import turing_jax
 from turing_jax import experiment
 from turing_jax.config import Config, load_config, override
 from turing_jax.data.augment import Augmentation
-from turing_jax.data.builtin import SOURCES
 from turing_jax.data.dataset import load_dataset
+from turing_jax.data.datasets.builtin import SOURCES
 from turing_jax.data.image_sets import Images
 from turing_jax.data.readers import Pictures
 from turing_jax.errors import Interrupted

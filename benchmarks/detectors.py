@@ -15,7 +15,7 @@ from scipy.stats import spearmanr
 from sklearn.linear_model import LogisticRegression
 
 from turing_jax import fit_detector
-from turing_jax.data.sources import open_source
+from turing_jax.data.datasets import open_source
 from turing_jax.posthoc.detectors.vim import principal_dims
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.process import run_command

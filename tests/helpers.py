@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from turing_jax.config import load_config, override
-from turing_jax.data.builtin import SOURCES
+from turing_jax.data.datasets.builtin import SOURCES
 
 ROOT = Path(__file__).parent.parent
 TURING = "turing_jax.commands.cli"

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from turing_jax import TuringError
-from turing_jax.data.downloads import Published, fetch
+from turing_jax.data.datasets.public import Published, fetch
 
 
 @pytest.fixture

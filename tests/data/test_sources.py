@@ -9,9 +9,9 @@ from PIL import Image
 from tests.helpers import noise, tiny
 from turing_jax import TuringError
 from turing_jax.data.dataset import load_dataset, load_ood
-from turing_jax.data.published import CORRUPTIONS
+from turing_jax.data.datasets import open_source
+from turing_jax.data.datasets.public import CORRUPTIONS
 from turing_jax.data.shifts import SHIFTS, shifted
-from turing_jax.data.sources import open_source
 
 PIXELS, LABELS = noise(10, (32, 32, 3)), np.arange(10, dtype=np.uint8)
 

@@ -16,7 +16,7 @@ import turing_jax
 from tests.helpers import arrays_in, digits, noise, tiny
 from turing_jax import TuringError, experiment
 from turing_jax.config import load_config, override
-from turing_jax.data.builtin import SOURCES
+from turing_jax.data.datasets.builtin import SOURCES
 from turing_jax.methods import METHODS
 from turing_jax.models.state import get_arrays
 from turing_jax.posthoc.detectors import DETECTORS

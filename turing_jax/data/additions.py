@@ -8,12 +8,12 @@ import numpy as np
 
 from turing_jax.config import Config
 from turing_jax.data import identity
+from turing_jax.data.datasets import is_listed, open_listing
 from turing_jax.data.discovery.manifest import Hints, Listing
 from turing_jax.data.discovery.reviews import is_review_table
 from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.samples import Samples
-from turing_jax.data.sources import is_listed, open_listing
 from turing_jax.data.spellings import among, class_indices, spelt_any_way, spelt_exactly
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import note

@@ -9,8 +9,17 @@ from typing import Any, cast
 import numpy as np
 
 from turing_jax.config import Config, fixed_size, items
-from turing_jax.data import identity, openood
+from turing_jax.data import identity
 from turing_jax.data.additions import with_additions
+from turing_jax.data.datasets import (
+    is_listed,
+    is_openood,
+    is_published,
+    open_listing,
+    open_source,
+    openood,
+)
+from turing_jax.data.datasets.public import ORGAN_SETS
 from turing_jax.data.discovery.files import SPLITS, role_of
 from turing_jax.data.discovery.manifest import Hints, Listing, Survey
 from turing_jax.data.image_sets import ClassName, Images
@@ -18,11 +27,9 @@ from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.images.rules import NEW_RULES, Rules
 from turing_jax.data.ledger import Ledger
 from turing_jax.data.ood import GENERATED, UNSEEN, OodPart, fresh_parts, open_parts, report_name
-from turing_jax.data.published import ORGAN_SETS
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Samples, Source
 from turing_jax.data.shifts import SHIFTS, shifted
-from turing_jax.data.sources import is_listed, is_openood, is_published, open_listing, open_source
 from turing_jax.data.spellings import (
     GOOD,
     UNKNOWN,

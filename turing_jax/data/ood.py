@@ -9,7 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from turing_jax.data import published
+from turing_jax.data.datasets import NAMED, is_folder, is_published
+from turing_jax.data.datasets.public import CORRUPTED, corrupted_parts
 from turing_jax.data.image_sets import Images
 from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.images.rules import NEW_RULES
@@ -17,7 +18,6 @@ from turing_jax.data.ledger import Ledger
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.data.seen import Seen
-from turing_jax.data.sources import NAMED, is_folder, is_published
 from turing_jax.errors import TuringError
 
 GENERATED = "generated_shifts"
@@ -43,8 +43,8 @@ class OodPart:
 
 
 def open_parts(given: Any, reader: Reader) -> Iterator[OodPart]:
-    if isinstance(given, str) and given.split(":")[0] in published.CORRUPTED:
-        for part, pixels in published.corrupted_parts(given):
+    if isinstance(given, str) and given.split(":")[0] in CORRUPTED:
+        for part, pixels in corrupted_parts(given):
             yield OodPart(part, Samples(Images(pixels, cast(Preprocessing, reader))))
     else:
         yield OodPart("", reader.read(given, role="strays"))

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from turing_jax.data import sketches
+from turing_jax.data.datasets import is_folder, is_listed, open_listing, open_source
 from turing_jax.data.decoding import try_decoding
 from turing_jax.data.discovery.folders import UnclearLayout, unlabelled_pictures
 from turing_jax.data.discovery.manifest import Entry, Hints, Listing, as_inputs, is_path, readable
 from turing_jax.data.image_sets import Images, for_each_frame
 from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.samples import Samples
-from turing_jax.data.sources import is_folder, is_listed, open_listing, open_source
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import local_path

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from turing_jax.config import fitting_settings, items
-from turing_jax.data.sources import is_published
+from turing_jax.data.datasets import is_published
 from turing_jax.errors import TuringError
 from turing_jax.experiment.provenance import code_digest
 from turing_jax.experiment.run_folder import RunFolder, read_run

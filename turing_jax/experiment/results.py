@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turing_jax.data import openood
 from turing_jax.data.arrays import read_numpy
+from turing_jax.data.datasets import is_openood, openood
 from turing_jax.data.samples import Samples
-from turing_jax.data.sources import is_openood
 from turing_jax.data.splitting import Dataset
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.job import Job

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from turing_jax.data.builtin import SPIRAL_EXTENT
+from turing_jax.data.datasets.builtin import SPIRAL_EXTENT
 from turing_jax.data.splits import imbalance_shares
 from turing_jax.report.comparison import Run
 from turing_jax.report.plots import Scores

@@ -11,6 +11,7 @@ from turing_jax.config import Config, override
 from turing_jax.data import identity
 from turing_jax.data.copies import near_copies
 from turing_jax.data.dataset import dataset_of, read_parts
+from turing_jax.data.datasets import is_listed
 from turing_jax.data.discovery.files import ENDINGS, EXACT, find_pictures, suggested_by
 from turing_jax.data.discovery.folders import Folder, class_then_split, guessed_roles, subfolders
 from turing_jax.data.discovery.listing import without_blanks
@@ -21,7 +22,6 @@ from turing_jax.data.images.decode import container_of, open_file
 from turing_jax.data.images.preprocess import picture_of
 from turing_jax.data.images.rules import Rules
 from turing_jax.data.samples import Samples, Source
-from turing_jax.data.sources import is_listed
 from turing_jax.data.splitting import Dataset, Parts, Splitter
 from turing_jax.grouping import connected, firsts, grouped_by, merged
 from turing_jax.kinds import kind_of

@@ -1,18 +1,19 @@
-"""From a source's name to its reader."""
+"""Data sets by name, and the way from any source's name to its reader."""
 
 from pathlib import Path
 
-from turing_jax.data import builtin, openood, published
 from turing_jax.data.arrays import read_array_file
+from turing_jax.data.datasets import builtin, openood
+from turing_jax.data.datasets.public import CORRUPTED, SOURCES
+from turing_jax.data.datasets.tfds import tfds_source
 from turing_jax.data.discovery.files import TABLE_ENDINGS, find_pictures
 from turing_jax.data.discovery.listing import read_listing
 from turing_jax.data.discovery.manifest import Hints, Listing
 from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.samples import Source
-from turing_jax.data.tfds import tfds_source
 from turing_jax.errors import TuringError, suggestion
 
-NAMED = builtin.SOURCES | published.SOURCES
+NAMED = builtin.SOURCES | SOURCES
 _PUBLIC = "public:"
 NAMED |= {_PUBLIC + name: source for name, source in NAMED.items()}
 
@@ -34,7 +35,7 @@ def is_published(name: str) -> bool:
     """Such a set is taken as it is, with no search for near-copies."""
     if is_openood(name):
         return bool(openood.groups_of(Path(name).expanduser()))
-    return name in NAMED or name.split(":")[0] in ("tfds", *published.CORRUPTED)
+    return name in NAMED or name.split(":")[0] in ("tfds", *CORRUPTED)
 
 
 def open_listing(name: str, hints: Hints, survey: bool = False) -> Listing:
@@ -56,9 +57,9 @@ def open_source(name: str, resizing: Preprocessing | None = None) -> Source:
         return NAMED[name]
     if name.startswith("tfds:"):
         return tfds_source(name.removeprefix("tfds:"), resizing)
-    if name.split(":")[0] in published.CORRUPTED:
+    if name.split(":")[0] in CORRUPTED:
         raise TuringError(f"{name} has only test images; name it in data.ood")
     if path.suffix.lower() in (".npz", ".npy") and path.is_file():
         return Source(lambda split: read_array_file(path, split))
-    hint = suggestion(name, [*NAMED, *published.CORRUPTED])
+    hint = suggestion(name, [*NAMED, *CORRUPTED])
     raise TuringError(f"{name} is no known data set, .npz, .npy or .csv file, or folder{hint}")
