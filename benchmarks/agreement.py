@@ -10,11 +10,10 @@ import numpy as np
 import turing_jax
 from turing_jax import experiment
 from turing_jax.config import Config, load_config, override
-from turing_jax.data.augment import Augmentation
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.datasets.builtin import SOURCES
-from turing_jax.data.image_sets import Images
 from turing_jax.data.readers import Pictures
+from turing_jax.data.samples import Images
 from turing_jax.errors import Interrupted
 from turing_jax.heads.encoders import FrozenBackbone
 from turing_jax.heads.forward import Pass
@@ -23,7 +22,7 @@ from turing_jax.models.state import get_arrays
 from turing_jax.runtime.devices import local_mesh, mesh_for
 from turing_jax.runtime.process import tune
 from turing_jax.training.checkpoints import Checkpoints
-from turing_jax.training.feed import Feed
+from turing_jax.training.feed import Augmentation, Feed
 from turing_jax.training.loop import train
 
 Arrays = dict[str, np.ndarray]

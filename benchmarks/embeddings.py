@@ -9,8 +9,8 @@ from sklearn.datasets import load_sample_images
 from transformers import AutoModel
 
 from turing_jax.config import load_config, override
-from turing_jax.data.image_sets import Images
 from turing_jax.data.readers import Pictures
+from turing_jax.data.samples import Images
 from turing_jax.heads.encoders import FrozenBackbone
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.scorer import Description

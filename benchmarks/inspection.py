@@ -21,7 +21,7 @@ from turing_jax.config import Config, items, load_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.discovery.masks import with_true_masks
 from turing_jax.data.samples import Samples
-from turing_jax.data.splitting import Dataset
+from turing_jax.data.splits import Dataset
 from turing_jax.heads.defect_maps import Judged, enlarged, pixel_figures
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.process import Parser, run_command, tune

@@ -17,12 +17,10 @@ from flax import nnx
 from benchmarks.workers import Job, peak_megabytes
 from turing_jax.calibration.verdict import SCORE
 from turing_jax.config import base_config, override
-from turing_jax.data.augment import Augmentation
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.image_sets import Images
 from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Pictures
-from turing_jax.data.samples import Samples, Source
+from turing_jax.data.samples import Images, Samples, Source
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.heads.forward import Pass
@@ -35,7 +33,7 @@ from turing_jax.runtime.process import tune
 from turing_jax.scoring.evaluation import Judge, evaluate
 from turing_jax.scoring.timing import one_batch, plain_network
 from turing_jax.training.checkpoints import Checkpoints
-from turing_jax.training.feed import Feed
+from turing_jax.training.feed import Augmentation, Feed
 from turing_jax.training.loop import train
 
 SHAPE, CLASSES = (32, 32, 3), 10

@@ -14,10 +14,9 @@ from benchmarks.workers import Job
 from turing_jax.calibration.verdict import thresholds
 from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.image_sets import Images
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.data.readers import Pictures
-from turing_jax.data.vectors import Vectors
+from turing_jax.data.readers import Pictures, Vectors
+from turing_jax.data.samples import Images
 from turing_jax.deploy.model import Model
 from turing_jax.export.onnx_model import export_onnx
 from turing_jax.heads.forward import Pass

@@ -27,15 +27,14 @@ from turing_jax.calibration.verdict import (
     thresholds,
 )
 from turing_jax.config import Config, load_config, override
+from turing_jax.data.cache import decoded
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.datasets import open_source
-from turing_jax.data.decoding import decoded
 from turing_jax.data.discovery.folders import read_folder
 from turing_jax.data.discovery.manifest import Hints
-from turing_jax.data.image_sets import Images
 from turing_jax.data.images.preprocess import read_picture
 from turing_jax.data.readers import Pictures
-from turing_jax.data.samples import Samples, Source
+from turing_jax.data.samples import Images, Samples, Source
 from turing_jax.heads.forward import Batch, Pass, gathered
 from turing_jax.heads.scorer import Description, Scorer
 from turing_jax.kinds import build_scorer

@@ -54,7 +54,7 @@ def _outputs(config: Config, folder: Path) -> dict[str, np.ndarray]:
     """Of the hold-out's two halves, and of shifted copies of the second, by `part/output`."""
     from turing_jax import experiment, load
     from turing_jax.data.dataset import load_dataset
-    from turing_jax.data.shifts import SHIFTS, shifted
+    from turing_jax.data.ood import SHIFTS, shifted
     from turing_jax.experiment.run_folder import save_arrays
     from turing_jax.heads.network import halves_of
 

@@ -14,17 +14,15 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.config import PATCHES, PRETRAINED, SOLVED, Config, fixed_size, validate
+from turing_jax.data.classes import class_indices, of_a_classifier, spelt_any_way
 from turing_jax.data.discovery.manifest import Listing, Survey
 from turing_jax.data.discovery.masks import with_true_masks
-from turing_jax.data.image_sets import ClassName
+from turing_jax.data.groups import Seen
 from turing_jax.data.images.rules import Rules
 from turing_jax.data.ood import OodPart
-from turing_jax.data.readers import Pictures
-from turing_jax.data.samples import Samples
-from turing_jax.data.seen import Seen
-from turing_jax.data.spellings import class_indices, of_a_classifier, spelt_any_way
-from turing_jax.data.splitting import Dataset, Split, Splitter
-from turing_jax.data.vectors import Vectors, holds_features
+from turing_jax.data.readers import Pictures, Vectors, holds_features
+from turing_jax.data.samples import ClassName, Samples
+from turing_jax.data.splits import Dataset, Split, Splitter
 from turing_jax.errors import TuringError
 from turing_jax.heads.defect_maps import Judged, inspected
 from turing_jax.heads.encoders import FrozenBackbone, PatchTokens

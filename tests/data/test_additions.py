@@ -13,9 +13,8 @@ from turing_jax import TuringError, experiment
 from turing_jax.commands import train
 from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.image_sets import Images
-from turing_jax.data.samples import Samples, Source
-from turing_jax.data.vectors import Vectors
+from turing_jax.data.readers import Vectors
+from turing_jax.data.samples import Images, Samples, Source
 from turing_jax.experiment.stages import WITHOUT_A_BACKBONE
 from turing_jax.heads.scorer import Description
 from turing_jax.kinds import build_scorer

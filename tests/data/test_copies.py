@@ -8,10 +8,9 @@ from sklearn.datasets import load_sample_images
 
 from tests.helpers import noise, save_pictures, scenes, tiny
 from turing_jax import TuringError
-from turing_jax.data import copies
-from turing_jax.data.arrays import array_source
+from turing_jax.data import duplicates
+from turing_jax.data.arrays import array_source, as_labels
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.image_sets import as_labels
 from turing_jax.serialization.legacy import runs
 
 
@@ -182,17 +181,17 @@ def test_labels_of_object_dtype():
 
 
 def test_cells_find_the_copies_that_all_pairs_find_with_work_in_proportion(monkeypatch):
-    monkeypatch.setattr(copies, "_MOST_FOR_ALL_PAIRS", 500)
-    monkeypatch.setattr(copies, "_MOST_IN_A_CELL", 128)
+    monkeypatch.setattr(duplicates, "_MOST_FOR_ALL_PAIRS", 500)
+    monkeypatch.setattr(duplicates, "_MOST_IN_A_CELL", 128)
     monkeypatch.setattr(runs, "_MOST_SEARCHED_FOR_COPIES", 2000)
     rng, labels = np.random.default_rng(0), np.zeros(4000)
     x = rng.standard_normal((4000, 64))
     # Pairs, and a video that is larger than a cell.
     expected = np.r_[np.arange(3500), 1 + np.arange(200), np.zeros(300, int)]
     x = x[expected] + 0.05 * rng.standard_normal(x.shape)
-    np.testing.assert_array_equal(copies.near_copies(x, labels, 2.0), expected)
-    assert sum(len(cell) ** 2 for cell in copies._cells(x)) <= 6 * 128 * len(x)
-    later = copies.near_copies(x[:3700], labels[:3700], 2.0, start=3500)
+    np.testing.assert_array_equal(duplicates.near_copies(x, labels, 2.0), expected)
+    assert sum(len(cell) ** 2 for cell in duplicates._cells(x)) <= 6 * 128 * len(x)
+    later = duplicates.near_copies(x[:3700], labels[:3700], 2.0, start=3500)
     np.testing.assert_array_equal(later, expected[:3700])
     # A run that began before there were cells goes on with the split that it had.
     np.testing.assert_array_equal(runs._among_all_pairs(x, labels, 2.0), range(4000))

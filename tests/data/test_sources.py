@@ -11,7 +11,7 @@ from turing_jax import TuringError
 from turing_jax.data.dataset import load_dataset, load_ood
 from turing_jax.data.datasets import open_source
 from turing_jax.data.datasets.public import CORRUPTIONS
-from turing_jax.data.shifts import SHIFTS, shifted
+from turing_jax.data.ood import SHIFTS, shifted
 
 PIXELS, LABELS = noise(10, (32, 32, 3)), np.arange(10, dtype=np.uint8)
 

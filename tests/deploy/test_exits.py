@@ -21,8 +21,8 @@ from tests.helpers import (
 )
 from turing_jax import TuringError
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.image_sets import Images
 from turing_jax.data.readers import Pictures
+from turing_jax.data.samples import Images
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.network import EARLY_OUTPUTS, Network
 from turing_jax.heads.scorer import Description

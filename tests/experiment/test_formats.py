@@ -353,7 +353,7 @@ def test_a_run_resumes_from_its_stored_split_and_reader_whatever_the_code_would_
     for path in [run / "model", *sorted(run.glob("checkpoints/*/"), key=lambda p: int(p.name))[1:]]:
         shutil.rmtree(path)
     (run / "metrics.json").unlink()
-    monkeypatch.setattr("turing_jax.data.splitting._TEST_SHARE", 0.5)
+    monkeypatch.setattr("turing_jax.data.splits._TEST_SHARE", 0.5)
     monkeypatch.setattr(Survey, "model_shape", lambda *_: (20, 20, 3))
     assert len(load_dataset(config).test) > 2 * expected["images"]["test"]
     assert experiment.run(config, run)["model"] == expected["model"]

@@ -16,9 +16,9 @@ from tests.helpers import arrays_in, digits, noise, save_digits, scenes, tiny, v
 from tests.models.test_vit import reference
 from turing_jax import TuringError, experiment
 from turing_jax.config import load_config, override
+from turing_jax.data.classes import of_a_classifier
 from turing_jax.data.dataset import load_dataset, load_ood
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.data.spellings import of_a_classifier
 from turing_jax.experiment.collation import read_runs
 from turing_jax.models import weights
 from turing_jax.report.comparison import cells

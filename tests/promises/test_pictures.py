@@ -19,8 +19,8 @@ from tests.helpers import (
 from turing_jax import TuringError, experiment
 from turing_jax.config import load_config, override, shipped_configs
 from turing_jax.data.dataset import load_dataset
+from turing_jax.data.ood import HARMLESS, RUINOUS, changed
 from turing_jax.data.readers import Pictures
-from turing_jax.data.shifts import HARMLESS, RUINOUS, changed
 
 
 def photos(count, seed):

@@ -6,8 +6,8 @@ import pytest
 import turing_jax
 from turing_jax.config import base_config, override
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.image_sets import Images
-from turing_jax.data.vectors import Vectors
+from turing_jax.data.readers import Vectors
+from turing_jax.data.samples import Images
 from turing_jax.runtime import tables
 
 

@@ -6,7 +6,7 @@ from scipy.ndimage import gaussian_filter
 import turing_jax
 from tests.helpers import arrays_in, digits, noise, tiny
 from turing_jax.data.dataset import load_dataset
-from turing_jax.data.image_sets import Images
+from turing_jax.data.samples import Images
 from turing_jax.deploy.saved_model import load_contents
 from turing_jax.heads.forward import Pass
 from turing_jax.models.layers import normalise

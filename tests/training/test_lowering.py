@@ -8,7 +8,6 @@ import pytest
 
 from tests.helpers import tiny
 from turing_jax.config import load_config, override
-from turing_jax.data.augment import Augmentation
 from turing_jax.data.readers import Pictures
 from turing_jax.heads.encoders import FrozenBackbone
 from turing_jax.heads.scorer import Description
@@ -16,6 +15,7 @@ from turing_jax.kinds import network_scorer
 from turing_jax.methods import METHODS
 from turing_jax.models.state import get_arrays, with_arrays
 from turing_jax.runtime.devices import make_mesh
+from turing_jax.training.feed import Augmentation
 from turing_jax.training.optimiser import make_optimiser
 from turing_jax.training.step import initial_state, make_step
 

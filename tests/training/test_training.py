@@ -10,16 +10,15 @@ import pytest
 
 from tests.helpers import digits, noise, tiny
 from turing_jax import TuringError
-from turing_jax.data.augment import Augmentation
-from turing_jax.data.image_sets import Images
 from turing_jax.data.readers import Pictures
+from turing_jax.data.samples import Images
 from turing_jax.errors import Interrupted
 from turing_jax.heads.scorer import Description
 from turing_jax.models.state import get_arrays
 from turing_jax.runtime.devices import make_mesh
 from turing_jax.training import checkpoints
 from turing_jax.training.checkpoints import Checkpoints
-from turing_jax.training.feed import Feed, evenly
+from turing_jax.training.feed import Augmentation, Feed, evenly
 from turing_jax.training.loop import train
 from turing_jax.training.optimiser import make_schedule
 

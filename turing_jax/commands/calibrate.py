@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     output = local_path(flags.output)
     tune(device_per_core=True)
-    from turing_jax.data.ledger import Ledger
+    from turing_jax.data.samples import Ledger
     from turing_jax.deploy.model import load
     from turing_jax.deploy.saved_model import check_target, model_folder
 

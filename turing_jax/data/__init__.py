@@ -1,1 +1,1 @@
-"""Sources as uint8 NHWC arrays; splits; augmentation."""
+"""From users' files and arrays to samples, with their copies, groups and splits."""

@@ -7,14 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from turing_jax.config import Config
-from turing_jax.data import identity
+from turing_jax.data.classes import among, class_indices, spelt_any_way, spelt_exactly
 from turing_jax.data.datasets import is_listed, open_listing
 from turing_jax.data.discovery.manifest import Hints, Listing
 from turing_jax.data.discovery.reviews import is_review_table
+from turing_jax.data.groups import choose_grouper
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.data.ledger import Ledger
-from turing_jax.data.samples import Samples
-from turing_jax.data.spellings import among, class_indices, spelt_any_way, spelt_exactly
+from turing_jax.data.samples import Ledger, Samples
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import local_path
@@ -65,7 +64,7 @@ def _grouping(first: Samples, config: Config) -> Callable[[Samples], Samples]:
         known = class_indices(labels, classes, spelt_exactly) if labels else None
         return samples.but(labels=known).completed()
 
-    grouper = identity.choose_grouper(indexed(first), classes)
+    grouper = choose_grouper(indexed(first), classes)
 
     def grouped(samples: Samples) -> Samples:
         choices = zip(samples.groups, grouper(indexed(samples)), strict=True)

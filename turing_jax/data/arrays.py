@@ -1,15 +1,18 @@
-"""Sources that are NumPy arrays: in memory, in .npy files, or in MedMNIST's .npz layout."""
+"""Users' arrays, checked: in memory, in .npy files, or in MedMNIST's .npz layout."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping
+from itertools import pairwise
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from turing_jax.data.image_sets import Images, as_labels, as_pixels
-from turing_jax.data.samples import Samples, Source
+from turing_jax.data.images.decode import FRAME
+from turing_jax.data.samples import Images, Samples, Source
 from turing_jax.errors import TuringError
 
 
@@ -52,3 +55,73 @@ def read_array_file(path: Path, split: str) -> Samples | None:
 
 def array_source(arrays: Mapping[str, Any]) -> Source:
     return Source(lambda split: split_of(arrays, split, "the arrays"))
+
+
+def as_pixels(array: Any, name: str, deep: bool = False) -> np.ndarray:
+    """Return uint8 (N, H, W, C), or say why the array cannot be taken for images.
+
+    With `deep`, uint16 is kept as it is.
+    """
+    array = np.asanyarray(array)
+    if array.dtype.kind == "f":
+        raise TuringError(
+            f"{name} holds floats, but pixels must be uint8 from 0 to 255; "
+            "for values in 0..1, use (x * 255).round().astype('uint8')"
+        )
+    if array.dtype.kind not in "iu":
+        raise TuringError(f"{name} has dtype {array.dtype}, but pixels must be uint8")
+    shape = array.shape
+    if array.ndim == 2 or (array.ndim == 3 and shape[-1] in (1, 3, 4)):
+        array = array[None]
+    if array.ndim == 3:
+        array = array[..., None]
+    if array.ndim != 4 or array.shape[-1] not in (1, 3, 4):
+        first = array.ndim == 4 and shape[1] in (1, 3, 4)
+        hint = "; it looks channel-first, so use x.transpose(0, 2, 3, 1)" if first else ""
+        raise TuringError(f"{name} has shape {shape}, not (N, H, W) or (N, H, W, 1, 3 or 4){hint}")
+    if 0 in array.shape[1:]:
+        raise TuringError(f"{name} has shape {shape}, so its images have no pixels")
+    if deep and array.dtype == np.uint16:
+        return array
+    if array.dtype != np.uint8 and array.size and not 0 <= array.min() <= array.max() <= 255:
+        raise TuringError(f"{name} has values outside 0..255; scale them to uint8")
+    return array.astype(np.uint8, copy=False)
+
+
+def _label(value: Any, row: int, name: str) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if value is None or str(value) in ("nan", "<NA>", "NaT") and not isinstance(value, str):
+        raise TuringError(f"{name} has no label at row {row}, only {value}")
+    return value if isinstance(value, str | Number | np.generic) else str(value)
+
+
+def as_labels(array: Any, count: int, name: str) -> np.ndarray:
+    """Return one label for each image: whole numbers or names."""
+    # As objects, or NumPy would turn a NaN among names into the name "nan".
+    labels = np.asarray(array, None if hasattr(array, "dtype") else object)
+    if labels.shape not in ((count,), (count, 1)):
+        raise TuringError(
+            f"{name} has shape {labels.shape}, but needs one label for each of {count}"
+        )
+    labels = labels.reshape(count)
+    if labels.dtype.kind in "SO":
+        labels = np.array([_label(value, row, name) for row, value in enumerate(labels)])
+    if labels.dtype.kind in "UT":
+        blank = [row for row, label in enumerate(labels.tolist()) if not label.strip()]
+        if blank and not name.endswith("groups"):  # a picture may be in no group
+            raise TuringError(f"{name} has no label at row {blank[0]}, only blank text")
+        return np.array(labels.tolist(), str)
+    if not np.isfinite(labels).all() or (labels != labels.astype(np.int64)).any():
+        raise TuringError(f"{name} must be whole numbers or names")
+    return labels.astype(np.int64)
+
+
+def for_each_frame(values: Any, names: Any, count: int, name: str) -> np.ndarray:
+    """`as_labels`, where a file of several frames may have one value for them all."""
+    frames = [re.match(FRAME, each) for each in ([] if names is None else names)]
+    later = [bool(a and b and a[1] == b[1] and int(a[2]) < int(b[2])) for a, b in pairwise(frames)]
+    if any(later) and np.shape(values)[:1] != (count,):
+        files = np.cumsum([0, *np.logical_not(later)])
+        return as_labels(values, files[-1] + 1, name)[files]
+    return as_labels(values, count, name)

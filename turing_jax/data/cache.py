@@ -1,20 +1,30 @@
-"""What training keeps for next time: decoded pictures and embeddings. Private, checked, bounded."""
+"""Decoding many pictures, and what training keeps for next time: their pixels and embeddings.
+
+The cache is private, checked and bounded.
+"""
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import sqlite3
+import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from tqdm.auto import tqdm
 
-from turing_jax.data.decoding import decode_all, decoded
 from turing_jax.data.images.decode import file_of
-from turing_jax.data.images.preprocess import Preprocessing
+from turing_jax.data.images.preprocess import Item, Preprocessing
+from turing_jax.errors import TuringError
+from turing_jax.runtime.process import usable_cores
 from turing_jax.runtime.storage import (
     clear_scratch,
     digest,
@@ -25,10 +35,60 @@ from turing_jax.runtime.storage import (
 )
 from turing_jax.runtime.tables import DiskTable
 
+_AT_ONCE, _BYTES_AT_ONCE = 256, 2**26
+
 # Raise it whenever the same file or weights would give other numbers. Older entries are dropped.
 VERSION = 4
 MOST_BYTES = 20 * 10**9
 _KINDS = ("pictures", "embeddings", "compiled")
+
+
+def at_once(shape: Sequence[int]) -> int:
+    """How many decoded samples of this shape to hold in memory."""
+    return max(1, min(_AT_ONCE, _BYTES_AT_ONCE // math.prod(shape)))
+
+
+def try_decoding(items: Sequence[Item], preprocessing: Preprocessing) -> list[Any]:
+    """Return each item's pixels and own size, or its error."""
+
+    def attempt(item: Item) -> Any:
+        try:
+            return preprocessing.decode(item)
+        except TuringError as error:
+            return TuringError(str(error))  # without the frames, which hold the picture
+        except MemoryError:
+            return TuringError(f"cannot read {item}: there is not enough memory to resize it")
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        results = list(pool.map(attempt, items))
+    # Tried again alone, since it may have been a neighbour that took all the memory.
+    pairs = zip(items, results, strict=True)
+    return [attempt(item) if isinstance(result, TuringError) else result for item, result in pairs]
+
+
+def decode_all(items: Sequence[Item], preprocessing: Preprocessing) -> Iterator[Any]:
+    """Yield what each decodes to; or, once all were tried, name the first that failed."""
+    faults, remaining = [], iter(tqdm(items, "decoding", delay=2))
+    while chunk := list(islice(remaining, at_once(preprocessing.shape))):
+        results = try_decoding(chunk, preprocessing)
+        faults += [result for result in results if isinstance(result, TuringError)]
+        if not faults:
+            yield from results
+    if faults:
+        others = f"; {len(faults) - 1} more files cannot be read either" if faults[1:] else ""
+        raise TuringError(f"{faults[0]}{others}")
+
+
+def decoded(items: Sequence[Item], preprocessing: Preprocessing) -> tuple[DiskTable, np.ndarray]:
+    """Return their pixels, in a file that goes when they do, and their own sizes."""
+    sizes = []
+    # Not in the system's temporary folder, which may itself be memory.
+    with tempfile.TemporaryFile(dir=private_cache()) as file:
+        for pixels, size in decode_all(items, preprocessing):
+            file.write(pixels.tobytes())
+            sizes.append(size)
+        file.flush()
+        return DiskTable(file, (len(items), *preprocessing.shape)), np.array(sizes)
 
 
 def _entry(kind: str, key: object) -> Path | None:

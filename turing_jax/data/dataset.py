@@ -9,8 +9,16 @@ from typing import Any, cast
 import numpy as np
 
 from turing_jax.config import Config, fixed_size, items
-from turing_jax.data import identity
 from turing_jax.data.additions import with_additions
+from turing_jax.data.classes import (
+    GOOD,
+    UNKNOWN,
+    class_indices,
+    composed,
+    natural_order,
+    spelt_any_way,
+    spelt_exactly,
+)
 from turing_jax.data.datasets import (
     is_listed,
     is_openood,
@@ -22,25 +30,22 @@ from turing_jax.data.datasets import (
 from turing_jax.data.datasets.public import ORGAN_SETS
 from turing_jax.data.discovery.files import SPLITS, role_of
 from turing_jax.data.discovery.manifest import Hints, Listing, Survey
-from turing_jax.data.image_sets import ClassName, Images
+from turing_jax.data.groups import matched
 from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.images.rules import NEW_RULES, Rules
-from turing_jax.data.ledger import Ledger
-from turing_jax.data.ood import GENERATED, UNSEEN, OodPart, fresh_parts, open_parts, report_name
-from turing_jax.data.readers import Pictures
-from turing_jax.data.samples import Samples, Source
-from turing_jax.data.shifts import SHIFTS, shifted
-from turing_jax.data.spellings import (
-    GOOD,
-    UNKNOWN,
-    class_indices,
-    composed,
-    natural_order,
-    spelt_any_way,
-    spelt_exactly,
+from turing_jax.data.ood import (
+    GENERATED,
+    SHIFTS,
+    UNSEEN,
+    OodPart,
+    fresh_parts,
+    open_parts,
+    report_name,
+    shifted,
 )
-from turing_jax.data.splitting import Dataset, Parts, Split, Splitter, divided
-from turing_jax.data.vectors import Vectors, holds_features
+from turing_jax.data.readers import Pictures, Vectors, holds_features
+from turing_jax.data.samples import ClassName, Images, Ledger, Samples, Source
+from turing_jax.data.splits import Dataset, Parts, Split, Splitter, divided
 from turing_jax.errors import TuringError, suggestion
 from turing_jax.grouping import limit
 from turing_jax.kinds import kind_of
@@ -107,7 +112,7 @@ def _indexed(
 def _with_named_groups(part: Samples, pattern: str) -> Samples:
     if part.names is None:
         raise TuringError("data.groups reads file names, and these images have none")
-    part = part.but(groups=identity.matched(part.names, pattern))
+    part = part.but(groups=matched(part.names, pattern))
     if len(odd := part.names[(part.groups == "") & ~part.completed().vouched]):
         raise TuringError(f"data.groups does not match {odd[0]}")
     return part

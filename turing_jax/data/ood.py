@@ -1,5 +1,6 @@
-"""The OOD sets of a run, each in one or more parts that are scored separately."""
+"""OOD sets, each in parts that are scored separately, and generated shifts, which are not CIFAR-C."""
 
+import io
 import os
 import warnings
 from collections.abc import Callable, Container, Iterator
@@ -8,20 +9,101 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+from PIL import Image, ImageEnhance, ImageFilter
 
 from turing_jax.data.datasets import NAMED, is_folder, is_published
 from turing_jax.data.datasets.public import CORRUPTED, corrupted_parts
-from turing_jax.data.image_sets import Images
-from turing_jax.data.images.preprocess import Preprocessing
+from turing_jax.data.groups import Seen
+from turing_jax.data.images.preprocess import Preprocessing, picture_of
 from turing_jax.data.images.rules import NEW_RULES
-from turing_jax.data.ledger import Ledger
 from turing_jax.data.readers import Reader
-from turing_jax.data.samples import Samples
-from turing_jax.data.seen import Seen
+from turing_jax.data.samples import Images, Ledger, Samples
 from turing_jax.errors import TuringError
+
+Shift = Callable[[Image.Image, float, np.random.Generator], Image.Image | np.ndarray]
 
 GENERATED = "generated_shifts"
 UNSEEN = "unseen_classes"
+
+
+def _gaussian_noise(picture: Image.Image, std: float, rng: np.random.Generator) -> np.ndarray:
+    return rng.normal(np.asarray(picture), 255 * std)
+
+
+def _shot_noise(picture: Image.Image, photons: float, rng: np.random.Generator) -> np.ndarray:
+    return rng.poisson(np.asarray(picture) / 255 * photons) / photons * 255
+
+
+def _impulse_noise(picture: Image.Image, share: float, rng: np.random.Generator) -> np.ndarray:
+    pixels = np.asarray(picture)
+    return np.where(
+        rng.random(pixels.shape) < share, 255 * rng.integers(0, 2, pixels.shape), pixels
+    )
+
+
+def _blur(picture: Image.Image, radius: float, _: np.random.Generator) -> Image.Image:
+    return picture.filter(ImageFilter.GaussianBlur(radius * max(1, min(picture.size) / 32)))
+
+
+def _contrast(picture: Image.Image, factor: float, _: np.random.Generator) -> Image.Image:
+    return ImageEnhance.Contrast(picture).enhance(factor)
+
+
+def _brightness(picture: Image.Image, offset: float, _: np.random.Generator) -> np.ndarray:
+    return np.asarray(picture) + 255 * offset
+
+
+def _pixelate(picture: Image.Image, scale: float, _: np.random.Generator) -> Image.Image:
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    small = picture.resize((width, height), Image.Resampling.BOX)
+    return small.resize(picture.size, Image.Resampling.NEAREST)
+
+
+def _jpeg(picture: Image.Image, quality: float, _: np.random.Generator) -> Image.Image:
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=int(quality))
+    return Image.open(file)
+
+
+SHIFTS: dict[str, tuple[Shift, tuple[float, ...]]] = {
+    "gaussian_noise": (_gaussian_noise, (0.02, 0.04, 0.06, 0.08, 0.10)),
+    "shot_noise": (_shot_noise, (500, 250, 100, 75, 50)),
+    "impulse_noise": (_impulse_noise, (0.01, 0.02, 0.03, 0.05, 0.07)),
+    "blur": (_blur, (0.4, 0.6, 0.8, 1.0, 1.5)),
+    "contrast": (_contrast, (0.75, 0.5, 0.4, 0.3, 0.15)),
+    "brightness": (_brightness, (0.05, 0.1, 0.15, 0.2, 0.3)),
+    "pixelate": (_pixelate, (0.9, 0.75, 0.6, 0.5, 0.35)),
+    "jpeg": (_jpeg, (80, 60, 40, 25, 10)),
+}
+
+
+def _exposed(picture: Image.Image, factor: float, _: np.random.Generator) -> np.ndarray:
+    return np.asarray(picture) * factor
+
+
+def _softened(picture: Image.Image, share: float, _: np.random.Generator) -> Image.Image:
+    small = picture.resize([max(1, round(side * share)) for side in picture.size])
+    return small.resize(picture.size, Image.Resampling.BILINEAR)
+
+
+# What a verdict should let pass, and what it should not.
+HARMLESS = ((_jpeg, 70), (_exposed, 1.1), (_softened, 0.9))
+RUINOUS = ((_gaussian_noise, 0.12), (_blur, 0.5), (_exposed, 0.1))
+
+
+def shifted(pixels: np.ndarray, name: str, severity: int) -> np.ndarray:
+    """Return uint8 NHWC images under a shift of severity 1 to 5, the same on every call."""
+    shift, levels = SHIFTS[name]
+    return changed(pixels, shift, levels[severity - 1], [severity, *name.encode()])
+
+
+def changed(pixels: np.ndarray, shift: Shift, level: float, seed: Any = 0) -> np.ndarray:
+    rng = np.random.default_rng(seed)
+    result = np.empty_like(pixels)
+    for index, image in enumerate(pixels):
+        values = np.asarray(shift(picture_of(image), level, rng), np.float32)
+        result[index] = values.round().clip(0, 255).reshape(image.shape)
+    return result
 
 
 @dataclass(frozen=True)

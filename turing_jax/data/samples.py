@@ -1,15 +1,90 @@
-"""A set of pictures or embeddings, with all that is known of each."""
+"""Sets of pictures or embeddings, with all that is known of each, and a log of those left out."""
 
 import hashlib
-from collections.abc import Callable
+import math
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from turing_jax.data.image_sets import ClassName, Images
+from turing_jax.data.images.preprocess import Preprocessing
+from turing_jax.errors import some
+from turing_jax.runtime.tables import concatenated
+
+ClassName = str | int  # a number where the source has no names
+
+_CHUNK_BYTES = 2**24
+
+MEANINGS = {
+    "copy": "are copies of others, and count once",
+    "seen": "have fitted or calibrated the model, or are copies of such, and are set aside",
+    "same group": "share a group with training images, and are set aside",
+    "two labels": "are one picture under two labels, and are set aside",
+    "outlier": "lie far from all the others, and are set aside",
+    "discarded": "were discarded in a review, and are left out",
+    "defective": "were labelled as not good, and are left out",
+    "unknown kind": "form a cluster far from every class, and are set aside",
+}
+
+
+class Images:
+    """Some rows of an array that may be on disk: uint8 NHWC, resized as it is read, or vectors."""
+
+    def __init__(
+        self, pixels: Any, resizing: Preprocessing | None = None, rows: np.ndarray | None = None
+    ) -> None:
+        self.pixels, self.resizing = pixels, resizing
+        self.rows = np.arange(pixels.shape[0]) if rows is None else rows
+        self.image_shape = resizing.shape if resizing else pixels.shape[1:]
+        self.shape = (len(self.rows), *self.image_shape)
+        self.nbytes = math.prod(self.shape) * pixels.dtype.itemsize
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows = self.rows[index]
+        if self.resizing is None or self.resizing.leaves(self.pixels.shape[1:]):
+            return np.asarray(self.pixels[rows])
+        fitted = [self.resizing(self.pixels[row]) for row in np.ravel(rows)]
+        return np.array(fitted, np.uint8).reshape(*np.shape(rows), *self.image_shape)
+
+    def __add__(self, other: "Images") -> "Images":
+        if other.pixels is self.pixels:
+            return Images(self.pixels, self.resizing, np.r_[self.rows, other.rows])
+        return Images(concatenated(self, other))
+
+    def select(self, index: Any) -> "Images":
+        return Images(self.pixels, self.resizing, self.rows[index])
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        size = max(1, _CHUNK_BYTES // math.prod(self.image_shape))
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def digest(self) -> str:
+        """Identifies the stored pixels, so it does not change with Pillow's resampling."""
+        total = hashlib.sha256()
+        for chunk in Images(self.pixels, rows=self.rows).chunks():
+            total.update(np.ascontiguousarray(chunk).data)
+        return total.hexdigest()
+
+
+def channel_moments(images: Images) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return each channel's mean and standard deviation, in 0..1, from exact counts."""
+    counts = sum(
+        np.stack(
+            [np.bincount(chunk[..., c].ravel(), minlength=256) for c in range(chunk.shape[-1])]
+        )
+        for chunk in images.chunks()
+    )
+    shares, levels = counts / np.sum(counts, axis=1, keepdims=True), np.arange(256) / 255
+    mean = shares @ levels
+    std = np.sqrt(np.maximum(shares @ levels**2 - mean**2, 1e-4))
+    return tuple(mean.round(6).tolist()), tuple(std.round(6).tolist())
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,3 +181,35 @@ class Source:
     read: Callable[[str], Samples | None]  # "train", "val" or "test"; None where there is none
     class_names: Callable[[], list[ClassName] | None] = lambda: None
     reader: Any = None  # for a source that needs no pictures' reader
+
+
+class Remark(NamedTuple):
+    path: str
+    set: str
+    reason: str
+    same_as: str = ""
+
+
+class Ledger(list[Remark]):
+    """What was merged or set aside, and why. Each entry is said once, and can be listed."""
+
+    def add(self, names: np.ndarray, where: str, reason: str, same_as: object = "") -> None:
+        pairs = np.column_stack(np.broadcast_arrays(names, np.asarray(same_as))).tolist()
+        self.extend(Remark(name, where, reason, other) for name, other in pairs)
+        if pairs:
+            listed = some([f"{name} (as {other})" if other else name for name, other in pairs], 3)
+            warnings.warn(f"{len(pairs)} {where} images {MEANINGS[reason]}: {listed}", stacklevel=3)
+
+    def without(self, samples: Samples, unwanted: np.ndarray, where: str, reason: str) -> Samples:
+        self.add(samples.names[unwanted], where, reason)
+        return samples.select(~unwanted)
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        found: dict[str, dict[str, int]] = {}
+        for remark in self:
+            reasons = found.setdefault(remark.set, {})
+            reasons[remark.reason] = reasons.get(remark.reason, 0) + 1
+        return found
+
+    def table(self) -> list[list[Any]]:
+        return [list(Remark._fields), *map(list, self)]

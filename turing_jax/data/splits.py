@@ -1,8 +1,31 @@
-"""Choosing rows: the hold-out, a stratified test set, imbalance and removal."""
+"""Which samples of a source train, calibrate and test."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from turing_jax.config import Config
+from turing_jax.data.groups import (
+    Grouper,
+    Seen,
+    choose_grouper,
+    contradicted,
+    identified,
+    list_copies,
+    shares_a_group,
+)
+from turing_jax.data.readers import Reader
+from turing_jax.data.samples import ClassName, Ledger, Samples
+from turing_jax.grouping import limit
+from turing_jax.runtime.storage import digest
+
+_TEST_SHARE = 0.2  # of a source that has no test split
+_TEST_STREAM, _HOLDOUT_STREAM, _SHUFFLE_STREAM = 3, 4, 6  # each use of the seed has its own
+# With the samples, these decide a split.
+_SETTINGS = "holdout imbalance removal train_limit".split()
 
 
 def holdout_split(count: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -60,3 +83,220 @@ def imbalance_shares(classes: int, severity: float) -> tuple[np.ndarray, np.ndar
     train, test = np.ones(classes), np.ones(classes)
     train[:half], test[half : 2 * half] = 0.2, 0.1
     return train, test
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A source as it was read. Labels are indices of `class_names`, or -1 for another class."""
+
+    config: Config
+    class_names: list[ClassName]
+    reader: Reader
+    train: Samples
+    val: Samples  # empty if there is none, as `ordinary` is
+    test: Samples | None
+    ordinary: Samples  # a validation split without labels
+    new_classes: tuple[int, ...]  # those that only `data.add` has, and so no fair sample
+    ledger: Ledger
+    published: bool  # such a set is taken as it is, with no search for copies
+    stratified: bool  # whether its hold-out is drawn class by class
+
+    @cached_property
+    def pool(self) -> Samples:
+        """All that may fit or calibrate. The test split has no say in how it is divided."""
+        pool = self.train + self.val
+        return pool if self.published else pool.but(sketches=self.reader.sketches(pool))
+
+    @cached_property
+    def grouper(self) -> Grouper:
+        return choose_grouper(self.pool, list(map(str, self.class_names)))
+
+    @property
+    def seed(self) -> int:
+        return self.config.data.split_seed if self.config.data.split_seed >= 0 else self.config.seed
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that a split goes by, but for the pixels, which `Dataset.digest` has."""
+        columns = self.pool.names, self.pool.labels, self.pool.groups, self.pool.picked
+        settings = [self.seed, *(self.config.data[name] for name in _SETTINGS)]
+        sizes = len(self.train), len(self.ordinary), self.test is None
+        return digest(([column.tolist() for column in columns], settings, sizes))
+
+    def subset(self, labels: np.ndarray, role: str, limit_seed: int) -> np.ndarray:
+        """The rows that the settings keep, of those that are of a class."""
+        data, tested = self.config.data, role == "test"
+        shares = imbalance_shares(len(self.class_names), data.imbalance)[tested]
+        rows = thin(labels, shares * (1 - data.removal), self.seed)
+        return rows[limit(len(rows), data.test_limit if tested else data.train_limit, limit_seed)]
+
+
+class Split(NamedTuple):
+    """All that was decided about a pool. A network's run stores it, and resumes from it."""
+
+    copies: np.ndarray  # these two have a number for each of its rows
+    groups: np.ndarray
+    train: np.ndarray  # these five are rows of it
+    holdout: np.ndarray  # in random order
+    test: np.ndarray  # if the source has no test split
+    two_labels: np.ndarray
+    same_group: np.ndarray  # of the validation split, but in a group with training images
+    ordinary_seen: np.ndarray  # for each of `Parts.ordinary`, whether it is a copy of those
+
+
+class Splitter:
+    """A group is never parted, and what is no fair sample always trains."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.seed, self.limit_seed = parts, parts.seed, parts.seed
+        self.pool, contradicted = self.identify()
+        self.two_labels, usable = np.flatnonzero(contradicted), np.flatnonzero(~contradicted)
+        self.train, self.val = np.split(usable, [np.searchsorted(usable, len(parts.train))])
+
+    def identify(self) -> tuple[Samples, np.ndarray]:
+        """The pool with its copies and groups, and which of it are one picture under two labels."""
+        parts, alone = self.parts, np.arange(len(self.parts.pool))
+        if parts.published:
+            return parts.pool.but(copies=alone, groups=alone), np.zeros(len(alone), bool)
+        pool, alike = identified(parts.pool, parts.reader, parts.grouper)
+        return pool, contradicted(pool, alike)
+
+    def _cut(self, rows: np.ndarray, split: Callable[..., Any]) -> tuple[np.ndarray, np.ndarray]:
+        """Apply a split of labels to whole groups. Return the rows that stay, and those taken."""
+        groups, labels = self.pool.groups, self.pool.labels
+        free = rows[~np.isin(groups[rows], groups[rows][self.pool.picked[rows]])]
+        taken = free[by_group(labels[free], groups[free], split)[1]]
+        return np.setdiff1d(rows, taken), taken
+
+    def _subset(self, rows: np.ndarray) -> np.ndarray:
+        return rows[self.parts.subset(self.pool.labels[rows], "train", self.limit_seed)]
+
+    def shuffled(self, holdout: np.ndarray) -> np.ndarray:
+        """A published set's hold-out is drawn in random order already."""
+        if self.parts.published and not (self.parts.stratified or self.parts.val):
+            return holdout
+        return holdout[
+            np.random.default_rng([self.seed, _SHUFFLE_STREAM]).permutation(len(holdout))
+        ]
+
+    def shared_with(self, train: np.ndarray, holdout: np.ndarray) -> np.ndarray:
+        return np.isin(self.pool.groups[holdout], self.pool.groups[train])
+
+    def seen_among_ordinary(self, fitted: np.ndarray) -> np.ndarray:
+        if not (ordinary := self.parts.ordinary):
+            return np.zeros(0, bool)
+        return Seen.of(self.pool.select(fitted)).holds(ordinary, self.parts.reader)
+
+    def _split(
+        self, train: np.ndarray, holdout: np.ndarray, test: np.ndarray, shared: Any
+    ) -> Split:
+        seen = self.seen_among_ordinary(np.r_[train, holdout[~shared]])
+        rows = train, holdout[~shared], test, self.two_labels, holdout[shared]
+        return Split(self.pool.copies, self.pool.groups, *rows, seen)
+
+    def without_holdout(self) -> Split:
+        """Every sample of a class trains. Those of other classes test, if nothing else does."""
+        others = self.train[(self.pool.labels[self.train] < 0) & (self.parts.test is None)]
+        val = self.shuffled(self._subset(self.val))
+        return self._split(self._subset(self.train), val, others, np.zeros(len(val), bool))
+
+    def with_holdout(self) -> Split:
+        """The test set and the hold-out that the source lacks are cut from its training split."""
+        train, test, share = self.train, self.train[:0], self.parts.config.data.holdout
+        by_class = partial(stratified_split, seed=self.seed)
+        if self.parts.test is None:
+            train, test = self._cut(
+                train, partial(by_class, fraction=_TEST_SHARE, stream=_TEST_STREAM)
+            )
+        train = self._subset(train)
+        if self.parts.val:
+            holdout = self._subset(self.val)
+        elif self.parts.stratified:
+            train, holdout = self._cut(
+                train, partial(by_class, fraction=share, stream=_HOLDOUT_STREAM)
+            )
+        else:
+            train, holdout = self._cut(train, lambda y: holdout_split(len(y), share, self.seed))
+        holdout = self.shuffled(holdout)
+        return self._split(train, holdout, test, self.shared_with(train, holdout))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    class_names: list[ClassName]
+    reader: Reader
+    train: Samples
+    holdout: Samples  # in random order. Solved exits need none, and train on these too
+    test: Samples  # empty if solved exits are to be judged on their left-out values
+    unseen: Samples  # the test images of the classes that are left out
+    ordinary: Samples  # a validation split without labels
+    contradicted: Samples  # each there under two labels, and so in no other part
+    seen: Seen  # all that fits or calibrates. The test images hold none of it
+    ledger: Ledger
+    source_digest: str  # identifies the images whatever the seed
+    new_classes: tuple[int, ...]
+    split: Split
+    split_digest: str  # of the `Parts` that the split is of
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies all that is trained or fitted on."""
+        parts = [(p.images.digest(), p.labels.tolist()) for p in (self.train, self.holdout)]
+        ordinary = [self.ordinary.images.digest()] if self.ordinary else []
+        return digest((self.class_names, parts, *ordinary))
+
+
+def _numbered_apart(samples: Samples, parts: Parts) -> Samples:
+    """With copies and groups of their own, whose numbers follow the pool's."""
+    copies = groups = np.arange(len(samples))
+    if samples and not parts.published:
+        samples, _ = identified(samples, parts.reader, parts.grouper)
+        copies, groups = samples.copies, samples.groups
+    return samples.but(copies=copies + len(parts.pool), groups=groups + len(parts.pool))
+
+
+def divided(parts: Parts, split: Split) -> Dataset:
+    """Take the split's rows, and list all that it leaves out."""
+    pool, ledger = parts.pool.but(copies=split.copies, groups=split.groups), parts.ledger
+
+    def taken(rows: np.ndarray, source: Samples = parts.train, start: int = 0) -> Samples:
+        """From their own split's images, which may have yet to be resized."""
+        return pool.select(rows).but(images=source.images.select(rows - start))
+
+    train = taken(split.train)
+    holdout = (
+        taken(split.holdout, parts.val, len(parts.train)) if parts.val else taken(split.holdout)
+    )
+    list_copies(pool, ledger, "training")
+    ledger.add(pool.names[split.two_labels], "training", "two labels")
+    if (tested := parts.test) is None:
+        tested = taken(split.test)
+    else:
+        if not parts.published:
+            shared = shares_a_group(tested, parts.pool, parts.grouper)
+            tested = ledger.without(tested, shared, "test", "same group")
+        tested = _numbered_apart(tested, parts)
+    ledger.add(pool.names[split.same_group], "validation", "same group")
+    ordinary = _numbered_apart(parts.ordinary, parts)
+    ordinary = ledger.without(ordinary, split.ordinary_seen, "validation", "seen")
+    seen = Seen.of(train + holdout).joined(Seen.of(ordinary))
+    # Every seed is tested on the same images.
+    test = tested.select(parts.subset(tested.labels, "test", limit_seed=0))
+    test = ledger.without(test, seen.holds(test, parts.reader), "test", "seen")
+    labelled = [] if parts.published else filter(None, (parts.train, parts.val, parts.test))
+    return Dataset(
+        parts.class_names,
+        parts.reader,
+        train,
+        holdout,
+        test,
+        unseen=tested.select(tested.labels < 0),
+        ordinary=ordinary,
+        contradicted=pool.select(split.two_labels),
+        seen=seen,
+        ledger=ledger,
+        source_digest=digest([(each.images.digest(), each.labels.tolist()) for each in labelled]),
+        new_classes=parts.new_classes,
+        split=split,
+        split_digest=parts.digest,
+    )

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from turing_jax.data.classes import UNKNOWN, UNLABELLED
 from turing_jax.data.discovery.manifest import is_path
-from turing_jax.data.ledger import Ledger
 from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name
-from turing_jax.data.samples import Samples
-from turing_jax.data.spellings import UNKNOWN, UNLABELLED
+from turing_jax.data.samples import Ledger, Samples
 from turing_jax.deploy import intake
 from turing_jax.deploy.intake import warn_of_unknown
 from turing_jax.deploy.rivalry import Rival, check_comparable, compared

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from turing_jax.data.image_sets import ClassName
-from turing_jax.data.samples import Samples
+from turing_jax.data.samples import ClassName, Samples
 from turing_jax.errors import TuringError
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.network import EARLY_OUTPUTS

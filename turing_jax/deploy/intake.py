@@ -5,16 +5,15 @@ from collections import Counter
 
 import numpy as np
 
-from turing_jax.data import identity
-from turing_jax.data.discovery.manifest import Hints
-from turing_jax.data.ledger import Ledger
-from turing_jax.data.samples import Samples
-from turing_jax.data.spellings import (
+from turing_jax.data.classes import (
     UNKNOWN,
     among,
     class_indices,
     composed,
 )
+from turing_jax.data.discovery.manifest import Hints
+from turing_jax.data.groups import choose_grouper, list_copies, matched
+from turing_jax.data.samples import Ledger, Samples
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, some
 from turing_jax.posthoc.neighbours import unit
@@ -55,8 +54,8 @@ def identified(model: Contents, samples: Samples, role: str) -> Samples:
         samples = samples.but(labels=np.zeros(len(samples), int))
     samples = samples.completed()
     if pattern and not any(samples.groups):
-        samples = samples.but(groups=identity.matched(samples.names, pattern))
-    return identity.identified(samples, reader, identity.choose_grouper(samples, classes))[0]
+        samples = samples.but(groups=matched(samples.names, pattern))
+    return identified(samples, reader, choose_grouper(samples, classes))[0]
 
 
 def seen_by(model: Contents, samples: Samples) -> np.ndarray:
@@ -72,7 +71,7 @@ def unseen(samples: Samples, seen: np.ndarray, where: str, ledger: Ledger) -> Sa
             "copies of such, so any figure from them would be false; give it new ones"
         )
     samples = ledger.without(samples, seen, where, "seen")
-    identity.list_copies(samples, ledger, where)
+    list_copies(samples, ledger, where)
     return samples
 
 

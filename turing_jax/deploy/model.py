@@ -11,10 +11,9 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.calibration.verdict import MAP, SCORE, Thresholds, thresholds
-from turing_jax.data.decoding import at_once
+from turing_jax.data.cache import at_once
 from turing_jax.data.discovery.manifest import is_path
-from turing_jax.data.image_sets import ClassName, Images
-from turing_jax.data.samples import Samples
+from turing_jax.data.samples import ClassName, Images, Samples
 from turing_jax.deploy.early_prediction import EarlyPrediction, EarlyPredictor
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, verdicts_of
 from turing_jax.deploy.saved_model import Contents, load_contents, save_model

@@ -11,12 +11,9 @@ from flax import nnx
 
 from turing_jax.calibration.outliers import unknown_kind
 from turing_jax.calibration.verdict import HEAD_OUTPUTS, HeadOutputs, Verdict
-from turing_jax.data.identity import FEWEST_SUBFOLDERS
-from turing_jax.data.image_sets import ClassName
-from turing_jax.data.ledger import Ledger
-from turing_jax.data.samples import Samples
-from turing_jax.data.seen import Seen
-from turing_jax.data.spellings import GOOD, UNKNOWN, UNLABELLED
+from turing_jax.data.classes import GOOD, UNKNOWN, UNLABELLED
+from turing_jax.data.groups import FEWEST_SUBFOLDERS, Seen
+from turing_jax.data.samples import ClassName, Ledger, Samples
 from turing_jax.deploy import intake
 from turing_jax.deploy.intake import warn_of_unknown
 from turing_jax.deploy.saved_model import Contents

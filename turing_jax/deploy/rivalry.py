@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from turing_jax.data.classes import GOOD, UNKNOWN
 from turing_jax.data.ood import UNSEEN
 from turing_jax.data.samples import Samples
-from turing_jax.data.spellings import GOOD, UNKNOWN
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.heads.forward import Batch

@@ -18,9 +18,8 @@ from flax import nnx
 from safetensors import SafetensorError
 from safetensors.numpy import load, save_file
 
-from turing_jax.data.ledger import Ledger
-from turing_jax.data.samples import Samples
-from turing_jax.data.seen import Seen
+from turing_jax.data.groups import Seen
+from turing_jax.data.samples import Ledger, Samples
 from turing_jax.errors import TuringError
 from turing_jax.heads.forward import Batch, Pass
 from turing_jax.heads.scorer import Description, Scorer

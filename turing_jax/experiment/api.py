@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.config import SOLVED, Config, base_config, load_config, override, public
-from turing_jax.data.arrays import array_source
+from turing_jax.data.arrays import array_source, as_pixels, for_each_frame
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.datasets import open_listing
 from turing_jax.data.discovery.manifest import (
@@ -23,9 +23,8 @@ from turing_jax.data.discovery.manifest import (
     is_path,
     readable,
 )
-from turing_jax.data.image_sets import as_pixels, for_each_frame
+from turing_jax.data.readers import Vectors
 from turing_jax.data.samples import Samples, Source
-from turing_jax.data.vectors import Vectors
 from turing_jax.deploy.model import Model, load
 from turing_jax.errors import TuringError
 from turing_jax.experiment.stages import WITHOUT_A_BACKBONE, run

@@ -10,7 +10,7 @@ from flax import nnx
 from turing_jax.config import Config, flatten, items, override, public
 from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source
-from turing_jax.data.splitting import Dataset
+from turing_jax.data.splits import Dataset
 from turing_jax.deploy.saved_model import Contents, load_contents
 from turing_jax.errors import TuringError
 from turing_jax.experiment.run_folder import RunFolder, read_run

@@ -8,7 +8,7 @@ import numpy as np
 from turing_jax.data.arrays import read_numpy
 from turing_jax.data.datasets import is_openood, openood
 from turing_jax.data.samples import Samples
-from turing_jax.data.splitting import Dataset
+from turing_jax.data.splits import Dataset
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.job import Job
 from turing_jax.experiment.run_folder import save_arrays

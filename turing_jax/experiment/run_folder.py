@@ -16,7 +16,7 @@ from turing_jax.data.arrays import read_numpy
 from turing_jax.data.dataset import dataset_of, read_parts
 from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source
-from turing_jax.data.splitting import Dataset, Split
+from turing_jax.data.splits import Dataset, Split
 from turing_jax.deploy.saved_model import FORMAT_VERSION, NAMES, RECORD
 from turing_jax.errors import TuringError
 from turing_jax.kinds import kind_of

@@ -15,12 +15,9 @@ from turing_jax.config import Config
 from turing_jax.data import cache
 from turing_jax.data.dataset import load_dataset, load_ood
 from turing_jax.data.discovery.manifest import Listing
-from turing_jax.data.image_sets import channel_moments
-from turing_jax.data.ledger import Remark
-from turing_jax.data.readers import Reader
-from turing_jax.data.samples import Source
-from turing_jax.data.splitting import Dataset
-from turing_jax.data.vectors import holds_features
+from turing_jax.data.readers import Reader, holds_features
+from turing_jax.data.samples import Remark, Source, channel_moments
+from turing_jax.data.splits import Dataset
 from turing_jax.deploy import saved_model
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results

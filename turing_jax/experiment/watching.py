@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from turing_jax.data.ledger import Ledger
+from turing_jax.data.samples import Ledger
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.experiment.job import Job

@@ -13,9 +13,8 @@ from flax import nnx
 from tqdm.auto import tqdm
 
 from turing_jax.calibration.verdict import DECISIONS, MAP, SCORE, Thresholds
-from turing_jax.data.image_sets import Images
 from turing_jax.data.readers import Reader
-from turing_jax.data.samples import Samples
+from turing_jax.data.samples import Images, Samples
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, missing_extra
 from turing_jax.export.inputs import GraphInput, enlarge_map, graph_input

@@ -16,9 +16,8 @@ from jaxtyping import Array, UInt8
 from turing_jax.config import Config, numbers
 from turing_jax.data import cache
 from turing_jax.data.discovery.masks import read_mask
-from turing_jax.data.image_sets import Images
 from turing_jax.data.images.preprocess import MARGIN_GREY, Preprocessing
-from turing_jax.data.samples import Samples
+from turing_jax.data.samples import Images, Samples
 from turing_jax.errors import TuringError
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.scorer import Description, Encode, Encoder

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm.auto import tqdm
 
-from turing_jax.data.image_sets import Images
+from turing_jax.data.samples import Images
 from turing_jax.errors import TuringError
 from turing_jax.models.state import get_arrays, preparables, prepared, with_arrays
 from turing_jax.runtime.devices import (

@@ -14,9 +14,8 @@ from jaxtyping import Array
 
 from turing_jax.calibration import fused, outliers
 from turing_jax.calibration.verdict import SCORE, Constants, HeadOutputs
-from turing_jax.data.image_sets import Images
-from turing_jax.data.samples import Samples
-from turing_jax.data.shifts import HARMLESS, RUINOUS, changed
+from turing_jax.data.ood import HARMLESS, RUINOUS, changed
+from turing_jax.data.samples import Images, Samples
 from turing_jax.errors import TuringError
 from turing_jax.grouping import firsts, group_sizes
 from turing_jax.heads import regression

@@ -17,8 +17,7 @@ from turing_jax.calibration import outliers
 from turing_jax.calibration.fused import UNWATCHED
 from turing_jax.calibration.verdict import MAP, RAW_MAP, SCORE, HeadOutputs
 from turing_jax.config import Config
-from turing_jax.data.image_sets import Images
-from turing_jax.data.samples import Samples
+from turing_jax.data.samples import Images, Samples
 from turing_jax.grouping import group_sizes
 from turing_jax.heads.regression import Rows, times, variance_gaps
 from turing_jax.heads.scorer import DETECTORS_INPUT, RAW_OUTPUTS, Description, Fitting, Head, Scored

@@ -22,11 +22,9 @@ from turing_jax.calibration.verdict import (
     Verdict,
 )
 from turing_jax.config import Config
-from turing_jax.data.image_sets import ClassName, Images
-from turing_jax.data.ledger import Ledger
 from turing_jax.data.readers import Reader
-from turing_jax.data.samples import Samples
-from turing_jax.data.splitting import Dataset
+from turing_jax.data.samples import ClassName, Images, Ledger, Samples
+from turing_jax.data.splits import Dataset
 from turing_jax.errors import TuringError
 from turing_jax.grouping import limit
 from turing_jax.heads.forward import Pass

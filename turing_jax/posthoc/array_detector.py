@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from turing_jax.data.image_sets import as_labels
+from turing_jax.data.arrays import as_labels
 from turing_jax.errors import TuringError, suggestion
 from turing_jax.grouping import limit
 from turing_jax.posthoc import scores

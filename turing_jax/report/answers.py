@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.ledger import MEANINGS
+from turing_jax.data.samples import MEANINGS
 from turing_jax.errors import some
 from turing_jax.metrics import interval
 

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from turing_jax.data.image_sets import ClassName
 from turing_jax.data.images.preprocess import picture_of
-from turing_jax.data.samples import Samples
+from turing_jax.data.samples import ClassName, Samples
 
 _SIZE, _NEIGHBOURS, _THUMBNAIL = 12, 3, 128
 _QUALITY = {"quality": 85, "compress_level": 1}  # of JPEG; and of PNG, which is slow at more

@@ -8,9 +8,8 @@ from jax.sharding import Mesh
 
 from turing_jax import metrics
 from turing_jax.calibration.verdict import MAP, SCORE, Verdict
-from turing_jax.data.image_sets import ClassName
 from turing_jax.data.ood import UNSEEN, OodPart
-from turing_jax.data.samples import Samples
+from turing_jax.data.samples import ClassName, Samples
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.heads.defect_maps import Judged
 from turing_jax.heads.forward import Batch, Pass, gathered

@@ -8,8 +8,7 @@ import scipy
 
 from turing_jax.calibration.fused import CLASS_ALLOWANCE
 from turing_jax.calibration.verdict import Verdict
-from turing_jax.data.image_sets import ClassName
-from turing_jax.data.samples import Samples
+from turing_jax.data.samples import ClassName, Samples
 from turing_jax.grouping import group_sizes
 from turing_jax.heads.forward import Batch
 

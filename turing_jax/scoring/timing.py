@@ -8,7 +8,7 @@ import numpy as np
 
 from turing_jax.calibration.verdict import SCORE
 from turing_jax.config import override
-from turing_jax.data.image_sets import Images
+from turing_jax.data.samples import Images
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.scorer import Description, Scorer
 from turing_jax.kinds import build_scorer

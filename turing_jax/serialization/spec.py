@@ -9,8 +9,7 @@ from typing import Any
 from turing_jax.calibration.verdict import Constants
 from turing_jax.config import Config, config_from
 from turing_jax.data.images.rules import Rules
-from turing_jax.data.readers import Pictures, Reader
-from turing_jax.data.vectors import Vectors
+from turing_jax.data.readers import Pictures, Reader, Vectors
 from turing_jax.heads.scorer import Description
 from turing_jax.kinds import kind_of
 from turing_jax.models.state import stored_as

@@ -7,8 +7,8 @@ from fastapi import FastAPI, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from turing_jax.data.classes import among, composed
 from turing_jax.data.discovery import reviews
-from turing_jax.data.spellings import among, composed
 from turing_jax.errors import TuringError
 from turing_jax.runtime.listening import Access
 from turing_jax.runtime.process import printable

@@ -12,11 +12,10 @@ from starlette.exceptions import HTTPException
 
 from turing_jax.calibration import drift
 from turing_jax.calibration.verdict import Thresholds, thresholds
-from turing_jax.data.image_sets import Images
 from turing_jax.data.images.decode import FileBytes
 from turing_jax.data.images.rules import MOST_PIXELS
 from turing_jax.data.readers import Pictures
-from turing_jax.data.samples import Samples
+from turing_jax.data.samples import Images, Samples
 from turing_jax.deploy.model import SMALL_BATCHES, Model
 from turing_jax.deploy.prediction import Prediction, located, verdicts_of
 from turing_jax.heads.forward import Batch

@@ -15,13 +15,12 @@ from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from turing_jax.config import Config
-from turing_jax.data.augment import Augmentation
 from turing_jax.errors import Interrupted, TuringError
 from turing_jax.models.state import set_arrays
 from turing_jax.runtime.devices import is_writer, largest_over_processes, on_cpu, replicate, to_host
 from turing_jax.runtime.process import Scratch, release_if_crowded, release_memory
 from turing_jax.training.checkpoints import Checkpoints
-from turing_jax.training.feed import Feed
+from turing_jax.training.feed import Augmentation, Feed
 from turing_jax.training.optimiser import make_optimiser
 from turing_jax.training.step import Trainable, TrainState, initial_state, make_step
 

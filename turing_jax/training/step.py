@@ -12,9 +12,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
-from turing_jax.data.augment import DRAWS_PER_IMAGE, Augmentation
 from turing_jax.models.state import Fitted, get_arrays, in_backbone, variables, with_arrays
 from turing_jax.runtime.devices import BATCH_AXIS, cpu_threading, keeping_barriers
+from turing_jax.training.feed import DRAWS_PER_IMAGE, Augmentation
 
 # Any module with `frozen`, `heads`, `start_training`, `loss` and `after_step`.
 Trainable = Any

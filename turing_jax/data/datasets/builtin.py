@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from turing_jax.data.image_sets import Images
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.data.samples import Samples, Source
+from turing_jax.data.samples import Images, Samples, Source
 
 _KNOWN_DIGITS = 7
 SPIRAL_EXTENT = 2.0  # the plane from -2 to 2 maps to the pixel values 0 to 255

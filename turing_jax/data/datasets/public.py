@@ -14,9 +14,8 @@ import numpy as np
 import pooch
 from filelock import FileLock
 
-from turing_jax.data.arrays import read_array_file, read_numpy
-from turing_jax.data.image_sets import ClassName, Images, as_pixels
-from turing_jax.data.samples import Samples, Source
+from turing_jax.data.arrays import as_pixels, read_array_file, read_numpy
+from turing_jax.data.samples import ClassName, Images, Samples, Source
 from turing_jax.errors import TuringError
 from turing_jax.runtime.storage import data_folder, replacing
 

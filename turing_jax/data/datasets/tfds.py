@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.image_sets import ClassName, Images, as_pixels
+from turing_jax.data.arrays import as_pixels
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.data.samples import Samples, Source
+from turing_jax.data.samples import ClassName, Images, Samples, Source
 from turing_jax.errors import TuringError
 from turing_jax.runtime.storage import data_folder
 

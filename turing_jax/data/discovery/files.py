@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 from PIL import Image
 
+from turing_jax.data.classes import composed, folded
 from turing_jax.data.discovery.masks import PathParts, masks_among
 from turing_jax.data.images import dicom
 from turing_jax.data.images.decode import (
@@ -24,7 +25,6 @@ from turing_jax.data.images.decode import (
     open_with_pillow,
 )
 from turing_jax.data.images.rules import DEEPEST_FOLDER
-from turing_jax.data.spellings import composed, folded
 from turing_jax.errors import TuringError, some
 
 SPLITS = ("train", "val", "test")

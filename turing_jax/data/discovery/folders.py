@@ -7,6 +7,7 @@ from itertools import permutations
 from pathlib import Path
 
 from turing_jax.config import items
+from turing_jax.data.classes import GOOD, composed, folded, good_among
 from turing_jax.data.discovery.files import (
     SPLITS,
     Suggestion,
@@ -18,7 +19,6 @@ from turing_jax.data.discovery.files import (
 )
 from turing_jax.data.discovery.manifest import Entry, Hints, Listing
 from turing_jax.data.discovery.masks import PathParts, masks_among
-from turing_jax.data.spellings import GOOD, composed, folded, good_among
 from turing_jax.errors import TuringError, some
 
 Tree = dict[str, list[PathParts]]  # each child folder's pictures; under "", the folder's own

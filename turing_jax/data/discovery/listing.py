@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from turing_jax.data.classes import folded, one_spelling
 from turing_jax.data.discovery import reviews
 from turing_jax.data.discovery.files import SPLITS, role_of
 from turing_jax.data.discovery.folders import read_folder
 from turing_jax.data.discovery.manifest import Entry, Hints, Listing
 from turing_jax.data.discovery.tables import NoLabelTable, NoSuchColumn, first_rows, read_table
-from turing_jax.data.image_sets import ClassName
-from turing_jax.data.spellings import folded, one_spelling
+from turing_jax.data.samples import ClassName
 from turing_jax.errors import TuringError, some
 
 _MOST_TABLES = 20  # more are measurements, one beside each picture

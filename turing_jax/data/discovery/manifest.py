@@ -14,15 +14,14 @@ from PIL import Image
 
 from turing_jax.config import Config, fixed_size
 from turing_jax.data import cache
-from turing_jax.data.arrays import read_numpy
-from turing_jax.data.decoding import decoded
+from turing_jax.data.arrays import as_pixels, read_numpy
+from turing_jax.data.cache import decoded
 from turing_jax.data.discovery.files import (
     TABLE_ENDINGS,
     find_pictures,
     is_unreadable_picture,
     warn_of_unread,
 )
-from turing_jax.data.image_sets import ClassName, Images, as_pixels
 from turing_jax.data.images.colour import Levels, to_eight_bits, used_levels
 from turing_jax.data.images.decode import FileBytes, Header, header_of, read_header
 from turing_jax.data.images.preprocess import (
@@ -35,7 +34,7 @@ from turing_jax.data.images.preprocess import (
     read_picture,
 )
 from turing_jax.data.images.rules import NEW_RULES, Rules
-from turing_jax.data.samples import Samples
+from turing_jax.data.samples import ClassName, Images, Samples
 from turing_jax.errors import TuringError, some
 from turing_jax.grouping import limit
 

@@ -5,11 +5,11 @@ import os
 import re
 from pathlib import Path
 
+from turing_jax.data.classes import composed
 from turing_jax.data.discovery.files import find_pictures
 from turing_jax.data.discovery.manifest import Entry, Listing
 from turing_jax.data.discovery.tables import check_length, first_rows, rows_of
 from turing_jax.data.images.decode import file_and_frame
-from turing_jax.data.spellings import composed
 from turing_jax.errors import TuringError
 from turing_jax.runtime.storage import sha256
 

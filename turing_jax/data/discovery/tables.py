@@ -12,10 +12,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from turing_jax.data.classes import AS_THEY_ARE, composed, folded, holds_several
 from turing_jax.data.discovery.files import SPLITS, Locator, has_a_pictures_ending, role_of
 from turing_jax.data.discovery.manifest import Entry, Hints, Listing
 from turing_jax.data.images.rules import LONGEST_ROW, MOST_ROWS
-from turing_jax.data.spellings import AS_THEY_ARE, composed, folded, holds_several
 from turing_jax.errors import TuringError, some
 
 Row = tuple[int, list[str]]

@@ -8,8 +8,6 @@ import numpy as np
 from PIL import Image
 
 from turing_jax.config import Config, override
-from turing_jax.data import identity
-from turing_jax.data.copies import near_copies
 from turing_jax.data.dataset import dataset_of, read_parts
 from turing_jax.data.datasets import is_listed
 from turing_jax.data.discovery.files import ENDINGS, EXACT, find_pictures, suggested_by
@@ -17,12 +15,13 @@ from turing_jax.data.discovery.folders import Folder, class_then_split, guessed_
 from turing_jax.data.discovery.listing import without_blanks
 from turing_jax.data.discovery.manifest import Hints, Listing
 from turing_jax.data.discovery.tables import read_table
-from turing_jax.data.image_sets import Images
+from turing_jax.data.duplicates import near_copies
+from turing_jax.data.groups import contradicted, identified
 from turing_jax.data.images.decode import container_of, open_file
 from turing_jax.data.images.preprocess import picture_of
 from turing_jax.data.images.rules import Rules
-from turing_jax.data.samples import Samples, Source
-from turing_jax.data.splitting import Dataset, Parts, Splitter
+from turing_jax.data.samples import Images, Samples, Source
+from turing_jax.data.splits import Dataset, Parts, Splitter
 from turing_jax.grouping import connected, firsts, grouped_by, merged
 from turing_jax.kinds import kind_of
 from turing_jax.models.backbones import BACKBONES
@@ -139,10 +138,8 @@ class _Splitter(Splitter):
         if parts.published or self.version == 7:
             return super().identify()
         if self.version >= 4:
-            pool, alike = identity.identified(
-                parts.pool, parts.reader, parts.grouper, _among_all_pairs
-            )
-            return pool, identity.contradicted(pool, alike)
+            pool, alike = identified(parts.pool, parts.reader, parts.grouper, _among_all_pairs)
+            return pool, contradicted(pool, alike)
         copies = groups = np.arange(count)
         if self.version == 3:
             labelled = [each for each in (parts.train, parts.val, parts.test) if each]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
-from turing_jax.data.image_sets import ClassName
+from turing_jax.data.samples import ClassName
 from turing_jax.errors import TuringError
 
 UNLABELLED, UNKNOWN = -1, -2  # in place of a class's index
