@@ -16,8 +16,7 @@ from turing_jax.methods import METHODS
 from turing_jax.models.state import get_arrays, with_arrays
 from turing_jax.runtime.devices import make_mesh
 from turing_jax.training.feed import Augmentation
-from turing_jax.training.optimiser import make_optimiser
-from turing_jax.training.step import initial_state, make_step
+from turing_jax.training.step import initial_state, make_optimiser, make_step
 
 SMALL = {"model.backbone": "resnet14", "model.width": 4, "ensemble.size": 2}
 

@@ -20,7 +20,7 @@ from turing_jax.training import checkpoints
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Augmentation, Feed, evenly
 from turing_jax.training.loop import train
-from turing_jax.training.optimiser import make_schedule
+from turing_jax.training.step import make_schedule
 
 TEN_STEPS = {"train.epochs": 2, "train.batch_size": 16, "train.learning_rate": 0.02}
 

@@ -14,13 +14,14 @@ from turing_jax.experiment.job import Job
 from turing_jax.experiment.run_folder import save_arrays
 from turing_jax.heads.forward import Batch
 from turing_jax.heads.scorer import Encode, Scored
-from turing_jax.report import events
 from turing_jax.report.galleries import Doubtful
 from turing_jax.report.page import render_page
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.storage import local_path, write_json, write_text
 from turing_jax.runtime.tables import in_pieces, selected
 from turing_jax.scoring import evaluation
+from turing_jax.training import feed, progress
+from turing_jax.training.progress import Events, tested_part
 
 
 def _history(job: Job) -> dict[str, np.ndarray]:
@@ -93,16 +94,13 @@ def _progress(job: Job, history: np.ndarray, figures: dict[str, Any]) -> list[di
     """The lines of progress.jsonl, with the final figures at the last step."""
     lines = []
     if len(history):
-        # Imported here, since the training libraries take seconds to load.
-        from turing_jax.training import feed, progress
-
         per_epoch = feed.steps_in_an_epoch(len(job.dataset.train), job.config)
         logged = progress.read_lines(job.folder.progress)
         lines = progress.EpochLines(job.config, per_epoch).completed(logged, history)
         if lines != logged:
             progress.write_lines(job.folder.progress, lines)
     last = lines.pop() if lines and lines[-1]["step"] == len(history) else {"step": len(history)}
-    return [*lines, last | events.tested(figures)]
+    return [*lines, last | tested_part(figures)]
 
 
 def write(
@@ -139,7 +137,7 @@ def write(
     if dataset.train.root:
         roles = {role: getattr(dataset, role).names for role in ("train", "holdout", "test")}
         write_json(folder.split, {role: names.tolist() for role, names in roles.items()})
-    events.Events(folder.events, lines).close()
+    Events(folder.events, lines).close()
     figures = figures | {"files_sha256": folder.checksums()}
     write_json(folder.metrics, figures)
     return figures

@@ -22,13 +22,13 @@ from turing_jax.kinds import network_scorer
 from turing_jax.methods.base import Method
 from turing_jax.models.layers import normalise
 from turing_jax.models.state import set_mode, with_arrays
-from turing_jax.report.events import Events, tested
 from turing_jax.runtime.devices import is_writer, to_host
 from turing_jax.runtime.process import release_memory
 from turing_jax.scoring import evaluation
 from turing_jax.training import progress
 from turing_jax.training.feed import Feed
 from turing_jax.training.loop import Watcher
+from turing_jax.training.progress import Events, tested_part
 
 # Judging an image costs about a third of training on it, or as much if the backbone is frozen.
 _TRAINED_PER_JUDGED, _FEWEST_JUDGED = 25, 64
@@ -76,7 +76,7 @@ def _test(job: Job, method: Method) -> dict[str, Any]:
         judge = evaluation.Judge(model, encode, config.eval.batch_size, scorer.head.mesh())
         figures, _ = evaluation.evaluate(judge, dataset.test, job.ood)
     release_memory()
-    return tested(figures)
+    return tested_part(figures)
 
 
 class RunWatcher(Watcher):

@@ -21,8 +21,7 @@ from turing_jax.runtime.devices import is_writer, largest_over_processes, on_cpu
 from turing_jax.runtime.process import Scratch, release_if_crowded, release_memory
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Augmentation, Feed
-from turing_jax.training.optimiser import make_optimiser
-from turing_jax.training.step import Trainable, TrainState, initial_state, make_step
+from turing_jax.training.step import Trainable, TrainState, initial_state, make_optimiser, make_step
 
 _LEAST_SECONDS_BETWEEN_SAVES = 5
 _TRAINING_PER_SAVING = 100

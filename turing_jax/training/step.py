@@ -1,5 +1,6 @@
-"""The training step: one jitted function, the same on one CPU and on many accelerators."""
+"""The training step and its optimiser: one jitted function, the same on a CPU and on accelerators."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,12 +13,50 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
+from turing_jax.config import Config, numbers
 from turing_jax.models.state import Fitted, get_arrays, in_backbone, variables, with_arrays
 from turing_jax.runtime.devices import BATCH_AXIS, cpu_threading, keeping_barriers
 from turing_jax.training.feed import DRAWS_PER_IMAGE, Augmentation
 
 # Any module with `frozen`, `heads`, `start_training`, `loss` and `after_step`.
 Trainable = Any
+
+
+def make_schedule(config: Config, total_steps: int) -> optax.Schedule:
+    """Rise linearly during the warm-up; then fall in steps, linearly, or as a cosine."""
+    train, milestones = config.train, numbers(config, "train.milestones")
+    warmup = round(train.warmup * total_steps)
+
+    peak, falling = train.learning_rate, max(1, total_steps - warmup)
+    if train.schedule == "linear":
+        fall = optax.linear_schedule(peak, 0, falling)
+    elif train.schedule == "cosine":
+        fall = optax.cosine_decay_schedule(peak, falling)
+    else:
+        drops = Counter(round(milestone * total_steps) - warmup for milestone in milestones)
+        factors = {step: train.decay**count for step, count in drops.items()}
+        fall = optax.piecewise_constant_schedule(peak, factors)
+    if not warmup:
+        return fall
+    rise = optax.linear_schedule(peak / warmup, peak, max(1, warmup - 1))
+    return optax.join_schedules([rise, fall], [warmup])
+
+
+def make_optimiser(config: Config, total_steps: int) -> optax.GradientTransformation:
+    """SGD with Nesterov momentum and L2 decay, or AdamW."""
+    train, schedule = config.train, make_schedule(config, total_steps)
+    if train.optimizer == "adam":
+        optimiser = optax.adamw(schedule, b1=train.momentum, weight_decay=train.weight_decay)
+    else:
+        optimiser = optax.chain(
+            optax.add_decayed_weights(train.weight_decay),
+            optax.sgd(schedule, train.momentum, nesterov=True),
+        )
+    backbone = optax.masked(
+        optax.scale(train.backbone_rate),
+        lambda params: {name: in_backbone(name) for name in params},
+    )
+    return optax.chain(optimiser, backbone)
 
 
 class TrainState(NamedTuple):
