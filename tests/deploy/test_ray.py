@@ -45,7 +45,7 @@ def assert_same_rows(found, expected):
 
 def test_parquet_holds_the_rows_of_json_lines(tiny_run, files, tmp_path, monkeypatch):
     monkeypatch.setattr("turing_jax.commands.predict.tune", lambda **_: None)
-    monkeypatch.setattr("turing_jax.report.parquet._BYTES_IN_A_GROUP", 5000)
+    monkeypatch.setattr("turing_jax.report.verdicts._BYTES_IN_A_GROUP", 5000)
     monkeypatch.setattr("turing_jax.data.cache._AT_ONCE", 1)
     for name, given in {
         "a.parquet": files,

@@ -14,7 +14,7 @@ import turing_jax
 from tests.helpers import TURING, command, error_line, rows_in, save_pictures
 from tests.inspection.parts import blotted, miniature, off_the_peak, recipe, texture, textures
 from turing_jax import TuringError, experiment
-from turing_jax.report.overlay import overlaid
+from turing_jax.report.pictures import overlaid
 
 pytestmark = pytest.mark.slow
 

@@ -13,9 +13,8 @@ from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.heads.network import halves_of
 from turing_jax.kinds import check_config
-from turing_jax.report.comparison import Run
+from turing_jax.report.comparison import Run, published
 from turing_jax.report.paper_figures import class_distributions
-from turing_jax.report.published import published
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from turing_jax.data.readers import Pictures
 from turing_jax.heads.scorer import Description
 from turing_jax.posthoc.combination import fit_weights
 from turing_jax.posthoc.switches import prediction_switches
-from turing_jax.report.answers import caveats
+from turing_jax.report.summary import caveats
 
 
 def turing_of(settings):

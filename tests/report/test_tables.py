@@ -1,7 +1,7 @@
 import pytest
 
 from turing_jax.config import load_config, override
-from turing_jax.report.published import published
+from turing_jax.report.comparison import published
 from turing_jax.report.tables import as_latex, as_markdown
 
 

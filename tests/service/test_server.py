@@ -15,7 +15,7 @@ from tests.helpers import ROOT, arrays_in, blobs, digits, noise, scenes
 from tests.service.running import encoded, serving
 from turing_jax import TuringError
 from turing_jax.commands import predict
-from turing_jax.report.overlay import overlaid
+from turing_jax.report.pictures import overlaid
 from turing_jax.service import inbox
 from turing_jax.service.inbox import Inbox
 

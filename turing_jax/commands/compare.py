@@ -9,7 +9,7 @@ column is marked, among rows that were tested on the same images.
 """
 
 from turing_jax.config import items
-from turing_jax.report.figures import FIGURES
+from turing_jax.report.tables import FIGURES
 from turing_jax.runtime.process import Parser, tune
 from turing_jax.runtime.storage import local_path
 

@@ -16,8 +16,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from turing_jax.errors import TuringError
-from turing_jax.report.parquet import parquet_writer
-from turing_jax.report.verdicts import WRITERS, Columns, columns_of, early_columns
+from turing_jax.report.verdicts import WRITERS, Columns, columns_of, early_columns, parquet_writer
 from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.process import Parser, collector_paused, note, share, tune
 from turing_jax.runtime.ray_cluster import LOCAL, Workers, cluster
@@ -96,7 +95,7 @@ class _Chunks(NamedTuple):
 
 def _judged(model: "Model", flags: argparse.Namespace, stream: Callable[..., Any]) -> _Chunks:
     from turing_jax.calibration.drift import BatchSummary
-    from turing_jax.deploy.map_files import MapFiles
+    from turing_jax.report.pictures import MapFiles
 
     inputs, drawn = flags.inputs, None
     if flags.maps:

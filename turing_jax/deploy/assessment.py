@@ -15,8 +15,8 @@ from turing_jax.deploy.intake import warn_of_unknown
 from turing_jax.deploy.rivalry import Rival, check_comparable, compared
 from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
-from turing_jax.report import changes
 from turing_jax.report.page import render_page
+from turing_jax.report.pictures import Change
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.outputs import check_results, results_in
@@ -115,7 +115,7 @@ def evaluate(
     figures, scores = evaluation.evaluate(judge, test, sets)
     figures |= {"model": model.id, "set_aside": ledger.counts(), "unseen": unknown}
     figures |= {"evaluated": str(images) if is_path(images) else "arrays"}
-    changed: list[changes.Change] = []
+    changed: list[Change] = []
     if rival:
         figures["against"], changed = compared(model, samples, scores, rival)
     if output:
@@ -125,7 +125,10 @@ def evaluate(
             )
             write_text(scratch / _REPORT, page)
             if rival:
-                write_text(scratch / _CHANGED, as_csv(changes.table(changed)))
+                write_text(
+                    scratch / _CHANGED,
+                    as_csv([list(map(str, row[:-2])) for row in (Change._fields, *changed)]),
+                )
             write_text(scratch / _SET_ASIDE, as_csv(ledger.table()))
             np.savez(scratch / _SCORES, **scores, **_names({"test": [OodPart("", test)]} | sets))
             write_json(scratch / _METRICS, figures)

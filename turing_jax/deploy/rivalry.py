@@ -11,7 +11,7 @@ from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
 from turing_jax.heads.forward import Batch
 from turing_jax.posthoc import paired
-from turing_jax.report.changes import Change
+from turing_jax.report.pictures import Change
 
 _READ = ("prediction", "p_value")
 

@@ -11,7 +11,7 @@ from turing_jax.errors import TuringError
 from turing_jax.experiment.provenance import code_digest
 from turing_jax.experiment.run_folder import RunFolder, read_run
 from turing_jax.report import comparison
-from turing_jax.report.comparison_plots import bar_plots
+from turing_jax.report.comparison import bar_plots
 from turing_jax.report.tables import as_csv, as_latex, as_markdown, as_text
 from turing_jax.runtime.outputs import results_in
 from turing_jax.runtime.storage import read_json, write_text

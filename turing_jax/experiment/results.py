@@ -14,8 +14,8 @@ from turing_jax.experiment.job import Job
 from turing_jax.experiment.run_folder import save_arrays
 from turing_jax.heads.forward import Batch
 from turing_jax.heads.scorer import Encode, Scored
-from turing_jax.report.galleries import Doubtful
 from turing_jax.report.page import render_page
+from turing_jax.report.pictures import Doubtful
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.storage import local_path, write_json, write_text
 from turing_jax.runtime.tables import in_pieces, selected

@@ -1,21 +1,33 @@
-"""Tables over several runs. Runs that differ only in their seed are averaged."""
+"""Tables and plots over several runs, beside the paper's own figures.
 
+Runs that differ only in their seed are averaged.
+"""
+
+import csv
 import math
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from turing_jax.config import Config
+from turing_jax.config import NEUTRAL, RECIPES, Config, flatten, load_config
 from turing_jax.data.ood import GENERATED
 from turing_jax.errors import TuringError, suggestion
-from turing_jax.report.figures import FIGURES, OF_THE_MODEL
-from turing_jax.report.published import published
+from turing_jax.report.plots import drawable, literal, panel
 from turing_jax.report.summary import in_order, openood_means
-from turing_jax.report.tables import Best, Table
+from turing_jax.report.tables import FIGURES, OF_THE_MODEL, Best, Table
+
+# Settings that may differ from the recipe without leaving the paper's setting.
+_FREE = (
+    "seed model.backbone model.dtype data.name data.ood data.shifts data.split_seed "
+    "data.imbalance duq.penalty posthoc. eval."
+).split()
 
 _METHODS = ("turing", "dnn", "ensemble", "sngp", "duq")
 _MAIN = ("data.name", "model.backbone")
@@ -28,6 +40,30 @@ _TEST_SET = (
     *("data.name", "images", "data.classes", "data.test_limit", "data.image_size"),
     *("data.imbalance", "data.removal"),
 )
+
+
+@cache
+def _rows() -> list[dict[str, str]]:
+    text = files(__package__).joinpath("published.csv").read_text(encoding="utf-8")
+    return list(csv.DictReader(text.splitlines()))
+
+
+def published(config: Config) -> dict[tuple[str, str], float]:
+    """Return the paper's figures by score and column; none where the recipe is another."""
+    if config.method not in RECIPES or config.data.imbalance not in (0, 1):
+        return {}
+    # Flips would swap the organs' left and right, so our runs of Table 3 go without.
+    free = (*_FREE, *NEUTRAL, *(["data.flip"] if config.data.name.startswith("organ") else []))
+    recipe: dict[str, Any] = flatten(load_config(RECIPES[config.method]))
+    if any(config[name] != value for name, value in recipe.items() if not name.startswith(free)):
+        return {}
+    data = config.data.name + " imbalanced" * bool(config.data.imbalance)
+    setting = (data, config.model.backbone, config.method)
+    return {
+        (row["score"], row["column"]): float(row["value"])
+        for row in _rows()
+        if (row["data"], row["backbone"], row["method"]) == setting
+    }
 
 
 @dataclass(frozen=True)
@@ -217,3 +253,33 @@ def long_form(all_cells: list[Cell]) -> list[list[Any]]:
         list(Cell._fields),
         *([*c[:4], c.std if c.seeds > 1 else None, *c[5:]] for c in all_cells),
     ]
+
+
+def _bars(title: str, unit: str, named: dict[str, Cell]) -> Figure:
+    figure, axes = panel(drawable(title), unit, "")
+    figure.set_size_inches(5 + 0.08 * max(map(len, named)), 1.3 + 0.22 * len(named))
+    means, stds = zip(*((c.mean, np.nan_to_num(c.std)) for c in named.values()), strict=True)
+    axes.errorbar(means, range(len(named)), xerr=stds, fmt="o", label="ours")
+    if papers := [(c.paper, row) for row, c in enumerate(named.values()) if c.paper]:
+        axes.scatter(*zip(*papers, strict=True), marker="x", color="black", label="paper")
+        axes.legend()
+    axes.set_yticks(range(len(named)), [literal(drawable(name)) for name in named])
+    axes.grid(alpha=0.3)
+    axes.invert_yaxis()
+    return figure
+
+
+def bar_plots(cells: list[Cell]) -> dict[str, Figure]:
+    """A plot of the accuracy, and one of each figure for each set, by the name of its file."""
+    accuracies: dict[str, Cell] = {}
+    detections: dict[tuple[str, str], dict[str, Cell]] = defaultdict(dict)
+    for cell in cells:
+        if cell.figure in FIGURES:
+            detections[cell.figure, cell.column][f"{cell.model}: {cell.score}"] = cell
+        elif cell.column == "accuracy" and (cell.model not in accuracies or cell.paper):
+            accuracies[cell.model] = cell
+    plots = {"accuracy": _bars("accuracy", "accuracy", accuracies)}
+    for (figure, column), named in detections.items():
+        name = column if figure == "auroc" else f"{column} {figure}"
+        plots[name] = _bars(column, FIGURES[figure].title, named)
+    return plots

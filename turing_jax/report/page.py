@@ -12,11 +12,29 @@ from turing_jax.config import flatten
 from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
-from turing_jax.report import changes, inspection, plots
-from turing_jax.report.answers import answers, caveats, promise_table, with_interval
-from turing_jax.report.galleries import Doubtful, data_url, doubtful_cards, galleries
-from turing_jax.report.learning import learning_curves
-from turing_jax.report.summary import auroc_table, openood_table
+from turing_jax.report import plots
+from turing_jax.report.pictures import (
+    Change,
+    Doubtful,
+    change_cards,
+    data_url,
+    doubtful_cards,
+    galleries,
+    inspection_cases,
+)
+from turing_jax.report.plots import learning_curves
+from turing_jax.report.summary import (
+    answers,
+    auroc_table,
+    caveats,
+    change_sentences,
+    change_table,
+    kind_table,
+    openood_table,
+    promise_table,
+    rate_table,
+    with_interval,
+)
 from turing_jax.runtime.process import printable
 
 _MOST_CLASSES_IN_A_MATRIX, _MOST_CLASS_ROWS = 30, 100
@@ -45,7 +63,7 @@ def render_page(
     nearest: Samples | None = None,
     progress: list[dict[str, Any]] | None = None,
     doubtful: list[Doubtful] | None = None,
-    changed: list[changes.Change] | None = None,
+    changed: list[Change] | None = None,
 ) -> str:
     classes, inspected = len(figures["class_names"]), figures.get("inspection")
     sections = {
@@ -77,14 +95,14 @@ def render_page(
         galleries={} if inspected else galleries(figures, scores, tested, nearest),
         inspection=inspected
         and {
-            "tables": [inspection.kind_table(inspected), inspection.rate_table(inspected)],
-            "cases": inspection.cases(reader, figures, scores, tested, ood),
+            "tables": [kind_table(inspected), rate_table(inspected)],
+            "cases": inspection_cases(reader, figures, scores, tested, ood),
         },
         against="against" in figures
         and {
-            "sentences": changes.sentences(figures["against"]),
-            "table": changes.class_table(figures["against"]),
-            "cards": changes.cards(changed or []),
+            "sentences": change_sentences(figures["against"]),
+            "table": change_table(figures["against"]),
+            "cards": change_cards(changed or []),
         },
         doubtful=doubtful_cards(doubtful or []),
     )

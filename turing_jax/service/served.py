@@ -19,8 +19,7 @@ from turing_jax.data.samples import Images, Samples
 from turing_jax.deploy.model import SMALL_BATCHES, Model
 from turing_jax.deploy.prediction import Prediction, located, verdicts_of
 from turing_jax.heads.forward import Batch
-from turing_jax.report.galleries import data_url, encoded
-from turing_jax.report.overlay import overlaid
+from turing_jax.report.pictures import data_url, encoded, overlaid
 from turing_jax.report.verdicts import Columns, columns_of, map_columns, rows_of
 from turing_jax.runtime.process import usable_cores
 from turing_jax.service.uploads import MOST_IMAGES, Options

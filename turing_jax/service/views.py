@@ -9,8 +9,7 @@ from turing_jax.data.images.decode import FileBytes, file_and_frame, open_file
 from turing_jax.data.images.preprocess import picture_of
 from turing_jax.errors import TuringError
 from turing_jax.heads import defect_maps
-from turing_jax.report.galleries import thumbnail
-from turing_jax.report.overlay import overlaid
+from turing_jax.report.pictures import overlaid, thumbnail
 from turing_jax.service.pile import Card, Pile
 
 _SMALL, _LARGE = 256, 1024

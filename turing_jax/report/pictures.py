@@ -1,0 +1,245 @@
+"""The pictures that are shown: in a report's galleries, and under their heat maps."""
+
+import base64
+import io
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count, tee
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, PngImagePlugin
+
+from turing_jax.calibration import conformal
+from turing_jax.data.discovery.masks import read_mask
+from turing_jax.data.images.preprocess import picture_of
+from turing_jax.data.ood import OodPart
+from turing_jax.data.readers import Reader
+from turing_jax.data.samples import ClassName, Samples
+from turing_jax.errors import TuringError
+from turing_jax.heads.defect_maps import enlarged
+from turing_jax.report.verdicts import map_columns
+from turing_jax.runtime.outputs import may_replace
+from turing_jax.runtime.storage import local_path, replacing
+
+# From a map's value, in standard deviations of good pictures' peaks, to red, green, blue, opacity.
+_VALUES = (0.5, 2.0, 6.0)
+_COLOURS = ((255, 230, 0, 0), (255, 190, 0, 110), (230, 0, 0, 170))
+_PIXELS_A_LINE = 300
+
+_SIZE, _NEIGHBOURS, _THUMBNAIL = 12, 3, 128
+_QUALITY = {"quality": 85, "compress_level": 1}  # of JPEG; and of PNG, which is slow at more
+_MOST_CHANGES = 24
+_HEADINGS = {"broken": "Right before, and wrong now", "mended": "Wrong before, and right now"}
+
+_MOST_CARDS, _CARD_SIDE = 12, 320
+
+_MARK = "Software", "turing_jax"
+
+
+def overlaid(picture: Image.Image, heat: np.ndarray, boxes: Iterable[Sequence[int]]) -> Image.Image:
+    """The picture under its heat map. The colours mean the same on every picture."""
+    steps = np.linspace(_VALUES[0], _VALUES[-1], 256)
+    palette = np.array(
+        [np.interp(steps, _VALUES, band) for band in np.transpose(_COLOURS)], np.uint8
+    ).T
+    levels = ((heat - steps[0]) / (steps[1] - steps[0])).clip(0, 255).astype(np.uint8)
+    colours, result = Image.fromarray(palette[levels]), picture.convert("RGB")
+    result.paste(colours, mask=colours)
+    width = 1 + max(result.size) // _PIXELS_A_LINE
+    for left, top, right, bottom in boxes:
+        ImageDraw.Draw(result).rectangle((left, top, right - 1, bottom - 1), None, "red", width)
+    return result
+
+
+class Doubtful(NamedTuple):
+    """A training image that was set aside, or whose left-out prediction contradicts its label."""
+
+    path: str
+    label: ClassName
+    prediction: ClassName
+    margin: float | None  # of the prediction over the label, in logits
+    reason: str
+    picture: np.ndarray | None
+
+
+def encoded(picture: Image.Image, kind: str, **options: Any) -> bytes:
+    """As "png" or "jpeg". It is in sRGB already, so no profile goes with it."""
+    picture.save(file := io.BytesIO(), kind, icc_profile=None, **_QUALITY | options)
+    return file.getvalue()
+
+
+def thumbnail(picture: Image.Image, side: int, **options: Any) -> tuple[bytes, str]:
+    """Return it within that side, and its kind. JPEG would smear a tiny one."""
+    kind = "png" if max(picture.size) < _THUMBNAIL else "jpeg"
+    picture.thumbnail((side, side))
+    return encoded(picture, kind, **options), kind
+
+
+def data_url(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64," + base64.b64encode(content).decode()
+
+
+def card_of(name: str, pixels: np.ndarray | None) -> dict[str, Any]:
+    url = "" if pixels is None else data_url(*thumbnail(picture_of(pixels), _THUMBNAIL))
+    return {"name": name, "url": url}
+
+
+def galleries(
+    figures: dict[str, Any],
+    scores: Mapping[str, np.ndarray],
+    tested: Samples,
+    nearest: Samples | None,
+) -> dict[str, list[dict[str, Any]]]:
+    names, reasons = figures["class_names"], list(figures["verdict"]["sets"]["test"]["reasons"])
+    test = {key[5:]: values for key, values in scores.items() if key.startswith("test/")}
+
+    def card(row: int) -> dict[str, Any]:
+        return card_of(tested.names[row], tested.picture(row)) | {
+            "label": names[test["label"][row]],
+            "prediction": names[test["prediction"][row]],
+            "confidence": test["confidence"][row],
+            "p_value": test["p_value"][row],
+        }
+
+    def explained(row: int) -> dict[str, Any]:
+        own = card(row) | {"reason": reasons[test["reason"][row]]}
+        rows = test["nearest"][row] if nearest and "nearest" in test else ()
+        others = [card_of(nearest.names[at], nearest.picture(at)) for at in rows if nearest]
+        return own | {
+            "nearest": [each for each in others if each["name"] != own["name"]][:_NEIGHBOURS]
+        }
+
+    familiar, confident = np.argsort(test["fused"]), np.argsort(-test["confidence"])
+    flagged = round(figures["verdict"]["sets"]["test"]["flagged"] * len(familiar))
+    wrong = confident[(test["prediction"] != test["label"])[confident]]
+    return {
+        "flagged": [explained(row) for row in familiar[::-1][: min(flagged, _SIZE)]],
+        "Most confident mistakes": [card(row) for row in wrong[:_SIZE]],
+        "Least confident predictions": [card(row) for row in confident[::-1][:_SIZE]],
+        "Most familiar images": [card(row) for row in familiar[:_SIZE]],
+    }
+
+
+def doubtful_cards(doubtful: list[Doubtful]) -> list[dict[str, Any]]:
+    return [card_of(each.path, each.picture) | each._asdict() for each in doubtful[: 2 * _SIZE]]
+
+
+class Change(NamedTuple):
+    """An image on which just one of the models is right."""
+
+    path: str
+    label: str
+    other: str
+    this: str
+    change: str
+    samples: Samples
+    row: int
+
+
+def change_cards(changed: list[Change]) -> dict[str, list[dict[str, Any]]]:
+    found = {}
+    for change, heading in _HEADINGS.items():
+        own = [each for each in changed if each.change == change]
+        # Evenly spread, so that one class does not fill the gallery.
+        shown = own[:: -(-len(own) // _MOST_CHANGES) or 1]
+        count = f"{len(shown)} of the {len(own):,} in changed.csv"
+        found[f"{heading}: {count}"] = [
+            card_of(each.path, each.samples.picture(each.row)) | each._asdict() for each in shown
+        ]
+    return found
+
+
+def _card(
+    reader: Any, samples: Samples, row: int, grid: np.ndarray, p_value: float
+) -> dict[str, Any]:
+    size = samples.own_size(row)
+    picture = picture_of(samples.images[row]).crop(reader.box(*size))
+    small = [max(1, round(side * _CARD_SIDE / max(size))) for side in size[::-1]]
+    picture = picture.resize(small)
+    heat = np.asarray(Image.fromarray(enlarged(grid, size, reader)).resize(small))
+    views = {"picture": picture, "map": overlaid(picture, heat, ())}
+    if samples.masks is not None and samples.masks[row]:
+        truth = Image.fromarray(np.uint8(255) * read_mask(samples.masks[row]))
+        views["true mask"] = truth.resize(small, Image.Resampling.BOX).point(
+            lambda v: 255 * (v > 0)
+        )
+    urls = {title: data_url(encoded(view, "jpeg"), "jpeg") for title, view in views.items()}
+    return {"name": samples.completed().names[row], "p_value": p_value, "views": urls}
+
+
+def inspection_cases(
+    reader: Reader,
+    figures: dict[str, Any],
+    scores: Mapping[str, np.ndarray],
+    tested: Samples,
+    ood: Mapping[str, list[OodPart]],
+) -> dict[str, list[dict[str, Any]]]:
+    """The worst misses and false alarms, and defects that were caught, each under its heading."""
+    held, rate = (figures["verdict"][key] for key in ("calibration_images", "false_alarm_rate"))
+    defective = {name: parts[0].samples for name, parts in ood.items() if len(parts) == 1}
+
+    def rising(sets: dict[str, Samples], flagged: bool) -> Iterator[tuple[float, str, Any]]:
+        for name in sets:
+            chosen = conformal.flagged(scores[f"{name}/p_value"], held, rate) == flagged
+            yield from ((scores[f"{name}/fused"][row], name, row) for row in np.flatnonzero(chosen))
+
+    def cards(sets: dict[str, Samples], flagged: bool, most: int) -> list[dict[str, Any]]:
+        return [
+            _card(
+                reader, sets[name], row, scores[f"{name}/map"][row], scores[f"{name}/p_value"][row]
+            )
+            for _, name, row in sorted(rising(sets, flagged), reverse=flagged)[:most]
+        ]
+
+    return {
+        "Defects that were missed": cards(defective, False, _MOST_CARDS),
+        "Good pictures that were rejected": cards({"test": tested}, True, _MOST_CARDS),
+        "The clearest defects": cards(defective, True, _MOST_CARDS // 2),
+    }
+
+
+class MapFiles:
+    """The pictures of `predict --maps`. It replaces only maps of an earlier call."""
+
+    def __init__(self, folder: Path, inputs: list[str], reader: Any) -> None:
+        given = [Path(os.path.abspath(local_path(each))) for each in inputs]
+        for each in given:
+            if each.is_dir() and folder.resolve().is_relative_to(each.resolve()):
+                raise TuringError(f"{folder} is in {each}, so its maps would be taken for pictures")
+        if folder.is_file():
+            raise TuringError(f"{folder} is a file; --maps takes a folder")
+        homes = [each if each.is_dir() else each.parent for each in given]
+        self.folder, self.base, self.written = folder, os.path.commonpath(homes), set[str]()
+        self.reader = reader
+        # The model reads one copy. The other gives each picture again, at its own size.
+        self.inputs, self._drawn = tee(reader.inputs(inputs))
+
+    def _names(self, source: str) -> Iterator[Path]:
+        path = self.folder / os.path.relpath(source, self.base)
+        # A frame's or a row's number follows the ending, and must stay.
+        if path.suffix[1:].isalnum():
+            yield path.with_suffix(".png")
+        yield Path(f"{path}.png")
+        yield from (Path(f"{path}.{number}.png") for number in count(2))
+
+    def _save(self, source: str, picture: Image.Image) -> str:
+        path = next(
+            path
+            for path in self._names(source)
+            if str(path).casefold() not in self.written and may_replace(path, "\0".join(_MARK))
+        )
+        self.written.add(str(path).casefold())
+        (mark := PngImagePlugin.PngInfo()).add_text(*_MARK)
+        with replacing(path) as scratch:
+            scratch.write_bytes(encoded(picture, "png", pnginfo=mark))
+        return str(path)
+
+    def write(self, chunk: Any) -> dict[str, list[Any]]:
+        """Draw the next `Prediction` of `inputs`, and return its columns `map` and `boxes`."""
+        paths = []
+        for heat, boxes, given in zip(chunk.maps, chunk.boxes, self._drawn, strict=False):
+            picture = None if heat is None else overlaid(self.reader.whole(given.item), heat, boxes)
+            paths.append(picture and self._save(given.name, picture))
+        return map_columns(chunk, paths)
