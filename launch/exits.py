@@ -77,9 +77,9 @@ def _outputs(config: Config, folder: Path) -> dict[str, np.ndarray]:
 def measure(config: Config, workdir: Path) -> list[float]:
     """Return `COLUMNS`. Rows that differ only after training share one network."""
     from turing_jax import metrics
-    from turing_jax.deploy.saved_model import load_contents
     from turing_jax.posthoc import scores
     from turing_jax.runtime.storage import digest
+    from turing_jax.serialization.saved_model import load_contents
 
     folder = workdir / digest(training_settings(config))[:12]
     trained = override(override(load_config("cifar10_cpu"), SHORT), training_settings(config))

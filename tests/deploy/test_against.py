@@ -10,7 +10,7 @@ from scipy import stats
 import turing_jax
 from tests.helpers import ROOT, blobs, digits, rows_in
 from turing_jax import TuringError
-from turing_jax.posthoc import paired
+from turing_jax.evaluation import compare_models
 from turing_jax.report.summary import summary
 
 NAMES = np.array(["ant", "<b>ee", "=cow", "doe"])
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("gained", "lost"), [(0, 0), (5, 0), (3, 9), (60, 40), (1500, 1400)])
 def test_single_images_get_mcnemars_exact_test(gained, lost):
     right, other = np.repeat([[1, 0, 1], [0, 1, 1]], [gained, lost, 50], 1).astype(bool)
-    found = paired.difference(right, other, np.arange(len(right)))
+    found = compare_models.difference(right, other, np.arange(len(right)))
     expected = stats.binomtest(gained, gained + lost).pvalue if gained else 1
     assert found["p_value"] == pytest.approx(expected)
     assert found["difference"] == pytest.approx(right.mean() - other.mean())
@@ -32,7 +32,7 @@ def test_single_images_get_mcnemars_exact_test(gained, lost):
 def test_groups_get_the_test_of_every_choice_of_signs():
     sums = np.array([3, -1, 2, 2, 0, 5, -2, 1, 1])
     totals = np.array(list(itertools.product((-1, 1), repeat=len(sums)))) @ sums
-    assert paired.sign_flip_p(sums) == pytest.approx((abs(totals) >= sums.sum()).mean())
+    assert compare_models.sign_flip_p(sums) == pytest.approx((abs(totals) >= sums.sum()).mean())
 
 
 def test_equal_models_are_seldom_told_apart_though_images_come_in_groups():
@@ -40,8 +40,8 @@ def test_equal_models_are_seldom_told_apart_though_images_come_in_groups():
     for _ in range(400):
         groups = np.repeat(np.arange(60), rng.integers(1, 15, 60))
         right, other = (rng.random((2, 60)) < 0.8)[:, groups]
-        found = paired.difference(right, other, groups)
-        outcomes.append(paired.outcome(found) == "not told apart")
+        found = compare_models.difference(right, other, groups)
+        outcomes.append(compare_models.outcome(found) == "not told apart")
         covered.append(found["interval"][0] <= 0 <= found["interval"][1])
     assert np.mean(outcomes) >= 0.95 and np.mean(covered) >= 0.93
 

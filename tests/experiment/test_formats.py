@@ -26,12 +26,12 @@ from turing_jax import TuringError, experiment
 from turing_jax.config import base_config, config_from, flatten, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.discovery.manifest import Survey
-from turing_jax.deploy.saved_model import load_contents
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.runtime.storage import write_json
 from turing_jax.serialization import spec
 from turing_jax.serialization.legacy.models import completed
 from turing_jax.serialization.legacy.runs import dataset_by_format
+from turing_jax.serialization.saved_model import load_contents
 from turing_jax.training.checkpoints import Checkpoints
 
 

@@ -9,7 +9,7 @@ import turing_jax
 from tests.helpers import digits, tiny
 from turing_jax import TuringError, experiment
 from turing_jax.data.dataset import load_dataset
-from turing_jax.deploy.saved_model import load_contents
+from turing_jax.serialization.saved_model import load_contents
 
 
 def test_an_ensemble_of_finished_runs(tmp_path, tiny_run):

@@ -7,10 +7,10 @@ import turing_jax
 from tests.helpers import arrays_in, digits, noise, tiny
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.samples import Images
-from turing_jax.deploy.saved_model import load_contents
 from turing_jax.heads.forward import Pass
 from turing_jax.models.layers import normalise
 from turing_jax.runtime.devices import make_mesh
+from turing_jax.serialization.saved_model import load_contents
 
 
 def test_any_number_of_images_comes_back_in_order_from_one_compilation(tiny_run):

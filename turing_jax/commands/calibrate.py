@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     tune(device_per_core=True)
     from turing_jax.data.samples import Ledger
     from turing_jax.deploy.model import load
-    from turing_jax.deploy.saved_model import check_target, model_folder
+    from turing_jax.serialization.saved_model import check_target, model_folder
 
     if output.resolve() == model_folder(local_path(flags.model)).resolve():
         raise TuringError("--output is the old model; choose another folder")

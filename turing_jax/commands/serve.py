@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> None:
     listener, allowed = listening(flags, "turing serve")
     tune(device_per_core=True)
     from turing_jax.deploy.model import load
-    from turing_jax.deploy.saved_model import model_folder
+    from turing_jax.serialization.saved_model import model_folder
     from turing_jax.service import hosting
     from turing_jax.service.inbox import Inbox
     from turing_jax.service.server import create_app

@@ -16,7 +16,6 @@ from turing_jax.data.discovery.manifest import is_path
 from turing_jax.data.samples import ClassName, Images, Samples
 from turing_jax.deploy.early_prediction import EarlyPrediction, EarlyPredictor
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, verdicts_of
-from turing_jax.deploy.saved_model import Contents, load_contents, save_model
 from turing_jax.errors import TuringError
 from turing_jax.export.onnx_model import export_onnx
 from turing_jax.heads.forward import Batch, Pass
@@ -24,6 +23,7 @@ from turing_jax.heads.scorer import RAW_OUTPUTS, scores_in
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.storage import local_path
+from turing_jax.serialization.saved_model import Contents, load_contents, save_model
 
 DEFAULT_BATCH_SIZE = 32
 SMALL_BATCHES = (1, 2, 8)
@@ -128,11 +128,11 @@ class Model(Contents):
         `ood` gives strays: paths, or images by name. `output` receives the report.
         `against` is another model, to compare with on the images that neither has seen.
         """
-        from turing_jax.deploy.assessment import evaluate
+        from turing_jax.evaluation.assessment import assess
 
         other = against if against is None or isinstance(against, Model) else load(against)
         folder = local_path(output) if output else None
-        return evaluate(self, (images, labels, groups), ood, folder, other)
+        return assess(self, (images, labels, groups), ood, folder, other)
 
     def calibrate(self, images: Any, labels: Any = None, *, groups: Any = None) -> "Model":
         """Return a new model, whose verdict is reset on a site's ordinary images.

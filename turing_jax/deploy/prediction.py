@@ -8,10 +8,10 @@ import numpy as np
 from turing_jax.calibration.verdict import DECISIONS, MAP, SCORE, Thresholds
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
-from turing_jax.deploy.saved_model import Contents
 from turing_jax.heads import defect_maps
 from turing_jax.heads.forward import Batch
 from turing_jax.heads.scorer import NEAREST
+from turing_jax.serialization.saved_model import Contents
 
 VERDICT_OUTPUTS = (
     *("prediction", "confidence", SCORE + "fused", "p_value", "reason"),

@@ -14,13 +14,19 @@ from turing_jax.calibration.verdict import HEAD_OUTPUTS, HeadOutputs, Verdict
 from turing_jax.data.classes import GOOD, UNKNOWN, UNLABELLED
 from turing_jax.data.groups import FEWEST_SUBFOLDERS, Seen
 from turing_jax.data.samples import ClassName, Ledger, Samples
-from turing_jax.deploy import intake
-from turing_jax.deploy.intake import warn_of_unknown
-from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, some
+from turing_jax.evaluation.assessment import (
+    hints_for,
+    labelled_for,
+    seen_by,
+    unknown_in,
+    warn_of_unknown,
+    without_seen,
+)
 from turing_jax.heads.scorer import Scored
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.runtime.process import note
+from turing_jax.serialization.saved_model import Contents
 
 Model = TypeVar("Model", bound=Contents)
 
@@ -108,10 +114,10 @@ def _check_all_good(samples: Samples, unknown: dict[str, int], only_class: Class
 
 
 def _ordinary(model: Contents, images: Any, labels: Any, groups: Any, ledger: Ledger) -> Samples:
-    given = model.description.reader.read(images, labels, groups, "val", intake.hints_for(model))
-    samples = intake.identified(model, given, "val")
-    unknown = intake.unknown_in(samples)
-    samples = intake.unseen(samples, intake.seen_by(model, samples), "calibration", ledger)
+    given = model.description.reader.read(images, labels, groups, "val", hints_for(model))
+    samples = labelled_for(model, given, "val")
+    unknown = unknown_in(samples)
+    samples = without_seen(samples, seen_by(model, samples), "calibration", ledger)
     one_class, foreign = not model.description.class_names[1:], (samples.labels == UNKNOWN).all()
     if labels is None and one_class:
         _check_all_good(samples, unknown, model.description.class_names[0])

@@ -21,8 +21,8 @@ _SETS = ("data.ood", "data.shifts")
 
 
 def _run_time(folder: Path) -> float:
-    from turing_jax.deploy.saved_model import load_contents
     from turing_jax.scoring.timing import relative_run_time
+    from turing_jax.serialization.saved_model import load_contents
 
     model = load_contents(folder)
     return relative_run_time(model.scorer, model.description)

@@ -9,10 +9,10 @@ from flax import nnx
 from turing_jax.config import Config
 from turing_jax.data.ood import OodPart
 from turing_jax.data.splits import Dataset
-from turing_jax.deploy.saved_model import Contents
 from turing_jax.experiment.run_folder import RunFolder
 from turing_jax.heads.scorer import Description
 from turing_jax.models.weights import Normalisation
+from turing_jax.serialization.saved_model import Contents
 from turing_jax.serialization.spec import reader_spec
 
 

@@ -11,13 +11,13 @@ from turing_jax.config import Config, flatten, items, override, public
 from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source
 from turing_jax.data.splits import Dataset
-from turing_jax.deploy.saved_model import Contents, load_contents
 from turing_jax.errors import TuringError
 from turing_jax.experiment.run_folder import RunFolder, read_run
 from turing_jax.heads.scorer import Description
 from turing_jax.methods.baselines import Ensemble
 from turing_jax.models.state import arrays_digest
 from turing_jax.runtime.storage import digest, local_path
+from turing_jax.serialization.saved_model import Contents, load_contents
 
 # The members may differ in their split and their augmentation, but not in their images.
 _SHARED = (

@@ -9,7 +9,7 @@ from turing_jax.data.arrays import read_numpy
 from turing_jax.data.datasets import is_openood, openood
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import Dataset
-from turing_jax.deploy.saved_model import Contents
+from turing_jax.evaluation.evaluate import Judge, group_means
 from turing_jax.experiment.job import Job
 from turing_jax.experiment.run_folder import save_arrays
 from turing_jax.heads.forward import Batch
@@ -19,7 +19,7 @@ from turing_jax.report.pictures import Doubtful
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.storage import local_path, write_json, write_text
 from turing_jax.runtime.tables import in_pieces, selected
-from turing_jax.scoring import evaluation
+from turing_jax.serialization.saved_model import Contents
 from turing_jax.training import feed, progress
 from turing_jax.training.progress import Events, tested_part
 
@@ -66,15 +66,13 @@ def _contradicted(left_out: Scored, class_names: list[Any]) -> Iterator[Doubtful
 def evaluate(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples]:
     """Also return the samples that the figures are of: without a test split, those left out."""
     model, history, test = outcome.model, _history(job), job.dataset.test
-    judge = evaluation.Judge(
-        model, outcome.encode, job.config.eval.batch_size, model.scorer.head.mesh()
-    )
+    judge = Judge(model, outcome.encode, job.config.eval.batch_size, model.scorer.head.mesh())
     left_out = outcome.left_out.fair() if outcome.left_out and not test else None
-    figures, scores = evaluation.evaluate(judge, left_out or test, job.ood)
+    figures, scores = evaluate(judge, left_out or test, job.ood)
     tested = left_out.samples if left_out else test
     if is_openood(job.config.data.name):
         groups = openood.groups_of(local_path(job.config.data.name))
-        figures["openood"] = evaluation.group_means(figures["ood"], groups)
+        figures["openood"] = group_means(figures["ood"], groups)
     figures["train"] = {"images": len(outcome.fitted_on), "steps": len(history["rows"])}
     if "rate" in history:
         figures["train"]["images_per_second"] = float(history["rate"])

@@ -17,7 +17,6 @@ from turing_jax.data.dataset import dataset_of, read_parts
 from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source
 from turing_jax.data.splits import Dataset, Split
-from turing_jax.deploy.saved_model import FORMAT_VERSION, NAMES, RECORD
 from turing_jax.errors import TuringError
 from turing_jax.kinds import kind_of
 from turing_jax.models.state import stored_as
@@ -33,6 +32,7 @@ from turing_jax.runtime.storage import (
     write_json,
 )
 from turing_jax.serialization.legacy.runs import first_format, resumed_dataset, upgraded_run
+from turing_jax.serialization.saved_model import FORMAT_VERSION, NAMES, RECORD
 from turing_jax.serialization.spec import reader_from
 
 _LIBRARIES = "turing-jax jax jaxlib flax optax orbax-checkpoint numpy scikit-learn".split()

@@ -18,7 +18,6 @@ from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.readers import Reader, holds_features
 from turing_jax.data.samples import Remark, Source, channel_moments
 from turing_jax.data.splits import Dataset
-from turing_jax.deploy import saved_model
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results
 from turing_jax.experiment.job import Job, Pretrained
@@ -41,6 +40,7 @@ from turing_jax.models.weights import Normalisation, find_weights, revision_of
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
 from turing_jax.runtime.process import release_memory
 from turing_jax.runtime.storage import digest, local_path, read_json, sha256
+from turing_jax.serialization import saved_model
 from turing_jax.serialization.legacy.runs import with_its_flips
 
 WITHOUT_A_BACKBONE = {"model.backbone": "custom", "model.pretrained": ""}

@@ -7,7 +7,6 @@ from dataclasses import replace
 from flax import nnx
 
 from turing_jax.config import numbers
-from turing_jax.deploy.saved_model import load_contents
 from turing_jax.errors import TuringError
 from turing_jax.experiment.job import Job, Snapshot
 from turing_jax.experiment.members import assemble
@@ -21,6 +20,7 @@ from turing_jax.models.layers import fold
 from turing_jax.models.state import Fitted, set_arrays, variables
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
 from turing_jax.runtime.process import note
+from turing_jax.serialization.saved_model import load_contents
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Augmentation, Feed
 from turing_jax.training.loop import History, take_up, train

@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from turing_jax.data.samples import Ledger
-from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError
+from turing_jax.evaluation.evaluate import Judge, evaluate
 from turing_jax.experiment.job import Job
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.network import halves_of
@@ -24,7 +24,7 @@ from turing_jax.models.layers import normalise
 from turing_jax.models.state import set_mode, with_arrays
 from turing_jax.runtime.devices import is_writer, to_host
 from turing_jax.runtime.process import release_memory
-from turing_jax.scoring import evaluation
+from turing_jax.serialization.saved_model import Contents
 from turing_jax.training import progress
 from turing_jax.training.feed import Feed
 from turing_jax.training.loop import Watcher
@@ -73,8 +73,8 @@ def _test(job: Job, method: Method) -> dict[str, Any]:
         encode = scorer.encoder.for_samples(config.eval.batch_size)
         scorer.fit(dataset, config, encode)
         model = Contents(job.description, scorer, dataset.seen)
-        judge = evaluation.Judge(model, encode, config.eval.batch_size, scorer.head.mesh())
-        figures, _ = evaluation.evaluate(judge, dataset.test, job.ood)
+        judge = Judge(model, encode, config.eval.batch_size, scorer.head.mesh())
+        figures, _ = evaluate(judge, dataset.test, job.ood)
     release_memory()
     return tested_part(figures)
 

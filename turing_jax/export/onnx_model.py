@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 from turing_jax.calibration.verdict import DECISIONS, MAP, SCORE, Thresholds
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Images, Samples
-from turing_jax.deploy.saved_model import Contents
 from turing_jax.errors import TuringError, missing_extra
 from turing_jax.export.inputs import GraphInput, enlarge_map, graph_input
 from turing_jax.heads.scorer import Encode, Encoder
@@ -23,6 +22,7 @@ from turing_jax.methods.base import Method
 from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import replacing
 from turing_jax.runtime.tables import empty_table
+from turing_jax.serialization.saved_model import Contents
 
 # Of the uncertainty. docs/export.md sets it beside what float32 and 16 bits were found to do.
 _ABSOLUTE, _RELATIVE = 0.01, 0.001

@@ -1,31 +1,106 @@
-"""A saved model on labelled images, to metrics and a report. It needs no training data."""
+"""A saved model on users' own images: read as its own were, new to it, and measured."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from turing_jax.data.classes import UNKNOWN, UNLABELLED
-from turing_jax.data.discovery.manifest import is_path
+from turing_jax.data.classes import (
+    UNKNOWN,
+    UNLABELLED,
+    among,
+    class_indices,
+    composed,
+)
+from turing_jax.data.discovery.manifest import Hints, is_path
+from turing_jax.data.groups import choose_grouper, identified, list_copies, matched
 from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name
 from turing_jax.data.samples import Ledger, Samples
-from turing_jax.deploy import intake
-from turing_jax.deploy.intake import warn_of_unknown
-from turing_jax.deploy.rivalry import Rival, check_comparable, compared
-from turing_jax.deploy.saved_model import Contents
-from turing_jax.errors import TuringError
-from turing_jax.report.page import render_page
+from turing_jax.errors import TuringError, some
+from turing_jax.evaluation.compare_models import Rival, check_comparable, compared
+from turing_jax.evaluation.evaluate import Judge, evaluate
+from turing_jax.posthoc.neighbours import unit
 from turing_jax.report.pictures import Change
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.outputs import check_results, results_in
 from turing_jax.runtime.storage import write_json, write_text
-from turing_jax.scoring import evaluation
+from turing_jax.serialization.saved_model import Contents
 
 _FILES = "metrics.json", "report.html", "set_aside.csv", "scores.npz"
 _METRICS, _REPORT, _SET_ASIDE, _SCORES = _FILES
 _CHANGED = "changed.csv"
+
+
+def _in_bank(model: Contents, samples: Samples) -> np.ndarray:
+    """A model without fingerprints still knows the features that `knn` keeps."""
+    warnings.warn(
+        "this model stores no fingerprints, and recognises only the training images that its "
+        "detector knn keeps; run its training command again",
+        stacklevel=5,
+    )
+    if not model.scorer.detectors.remembers:
+        return np.zeros(len(samples), bool)
+    found = model.outputs_of(("features", "nearest"), samples)
+    closest = model.scorer.detectors.knn["bank"][found["nearest"][:, 0]]  # type: ignore[attr-defined]
+    return np.linalg.norm(unit(found["features"]) - closest, axis=1) < 1e-4
+
+
+def _classes(model: Contents) -> list[str]:
+    return [composed(str(name)) for name in model.description.class_names]
+
+
+def hints_for(model: Contents) -> Hints:
+    return Hints.of(model.description.config)._replace(layout="auto", classes=set(_classes(model)))
+
+
+def labelled_for(model: Contents, samples: Samples, role: str) -> Samples:
+    """With their copies, groups, and classes' indices. The labels as given become their `kinds`."""
+    reader, pattern = model.description.reader, model.description.config.data.groups
+    classes = _classes(model)
+    if samples.labels is not None:
+        names = [composed(str(n)) for n in samples.labels.tolist()]
+        # In calibration, a folder of another name is not taken for a model's only class.
+        match = among if role == "val" and len(classes) == 1 else model.kind.match_labels
+        samples = samples.but(labels=class_indices(names, classes, match), kinds=np.array(names))
+    elif not classes[1:]:
+        samples = samples.but(labels=np.zeros(len(samples), int))
+    samples = samples.completed()
+    if pattern and not any(samples.groups):
+        samples = samples.but(groups=matched(samples.names, pattern))
+    return identified(samples, reader, choose_grouper(samples, classes))[0]
+
+
+def seen_by(model: Contents, samples: Samples) -> np.ndarray:
+    seen = model.seen.holds(samples, model.description.reader)
+    seen |= False if model.fingerprinted else _in_bank(model, samples)
+    return np.isin(samples.copies, samples.copies[seen])
+
+
+def without_seen(samples: Samples, seen: np.ndarray, where: str, ledger: Ledger) -> Samples:
+    if seen.all():
+        raise TuringError(
+            f"all {len(samples)} images have already fitted or calibrated this model, or are "
+            "copies of such, so any figure from them would be false; give it new ones"
+        )
+    samples = ledger.without(samples, seen, where, "seen")
+    list_copies(samples, ledger, where)
+    return samples
+
+
+def unknown_in(samples: Samples) -> dict[str, int]:
+    """The count of each class that the model lacks."""
+    lacking = samples.labels == UNKNOWN
+    return dict(Counter(samples.kinds[lacking].tolist())) if lacking.any() else {}
+
+
+def warn_of_unknown(unknown: dict[str, int], fate: str) -> None:
+    if unknown:
+        listed = some([f"{name} ({count})" for name, count in unknown.items()], 20)
+        warnings.warn(f"the model lacks these classes, which {fate}: {listed}", stacklevel=3)
 
 
 def _strays(model: Contents, ood: Any, ledger: Ledger) -> dict[str, list[OodPart]]:
@@ -61,26 +136,26 @@ def _new_samples(
     model: Contents, other: Contents | None, given: tuple[Any, Any, Any], ledger: Ledger
 ) -> tuple[Samples, Rival | None]:
     """Each model reads the images in its own way, and neither is judged on what either has seen."""
-    reader, hints = model.description.reader, intake.hints_for(model)
+    reader, hints = model.description.reader, hints_for(model)
     read = reader.read(*given, "test", hints)
-    samples = intake.identified(model, read, "test")
-    seen, rival = intake.seen_by(model, samples), None
+    samples = labelled_for(model, read, "test")
+    seen, rival = seen_by(model, samples), None
     if other:
         if (its_reader := other.description.reader) != reader:
             read = its_reader.read(*given, "test", hints)
         if len(read) != len(samples):
             raise TuringError("the images changed while they were being read")
-        theirs = intake.identified(other, read, "test")
-        seen = np.isin(samples.copies, samples.copies[seen | intake.seen_by(other, theirs)])
+        theirs = labelled_for(other, read, "test")
+        seen = np.isin(samples.copies, samples.copies[seen | seen_by(other, theirs)])
         if seen.all():
             raise TuringError(
                 f"one model or the other has seen all {len(seen)} images; give them new ones"
             )
         rival = Rival(other, theirs.select(~seen))
-    return intake.unseen(samples, seen, "test", ledger), rival
+    return without_seen(samples, seen, "test", ledger), rival
 
 
-def evaluate(
+def assess(
     model: Contents,
     given: tuple[Any, Any, Any],
     ood: Any,
@@ -96,7 +171,7 @@ def evaluate(
     if isinstance(images, Iterator):  # which two models would both read
         given = list(images), *given[1:]
     samples, rival = _new_samples(model, other, given, ledger)
-    unknown = intake.unknown_in(samples)
+    unknown = unknown_in(samples)
     if UNLABELLED in samples.labels:
         raise TuringError("evaluating needs labels: class folders, a table, or one for each image")
     if not (test := samples.select(samples.labels >= 0)):
@@ -111,14 +186,16 @@ def evaluate(
         sets[report_name(UNSEEN, sets)] = [OodPart("", others.but(labels=None))]
     sets = {name: list(map(model.kind.with_truth, parts)) for name, parts in sets.items()}
     size = description.config.eval.batch_size
-    judge = evaluation.Judge(model, model.scorer.encoder.for_samples(size), size, local_mesh())
-    figures, scores = evaluation.evaluate(judge, test, sets)
+    judge = Judge(model, model.scorer.encoder.for_samples(size), size, local_mesh())
+    figures, scores = evaluate(judge, test, sets)
     figures |= {"model": model.id, "set_aside": ledger.counts(), "unseen": unknown}
     figures |= {"evaluated": str(images) if is_path(images) else "arrays"}
     changed: list[Change] = []
     if rival:
         figures["against"], changed = compared(model, samples, scores, rival)
     if output:
+        from turing_jax.report.page import render_page  # Matplotlib is slow to import
+
         with results_in(output) as scratch:
             page = render_page(
                 model.provenance, description.reader, figures, scores, test, sets, changed=changed

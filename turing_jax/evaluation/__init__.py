@@ -1,0 +1,1 @@
+"""From a model and labelled images to its metrics."""
