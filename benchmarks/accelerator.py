@@ -19,9 +19,9 @@ import numpy as np
 from benchmarks import agreement
 from benchmarks.workers import Worker
 from turing_jax.errors import TuringError
+from turing_jax.experiment.compare_runs import alternate
 from turing_jax.methods import METHODS
 from turing_jax.runtime.process import Parser, run_command
-from turing_jax.scoring.timing import alternate
 
 # The largest error, as a share of the length of the CPU's float32 result. docs/runs.md has the
 # errors that were measured. bfloat16 turns a step, but hardly changes its length.

@@ -12,6 +12,7 @@ from scipy.special import softmax
 from turing_jax import load
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.samples import Images
+from turing_jax.experiment.compare_runs import alternate
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.network import EARLY_OUTPUTS
@@ -20,7 +21,6 @@ from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, share, tune
 from turing_jax.runtime.storage import local_path
-from turing_jax.scoring.timing import alternate
 
 _THRESHOLDS = np.arange(30, 101) / 100
 _IMAGES_A_ROUND = 100

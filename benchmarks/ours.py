@@ -23,6 +23,7 @@ from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Images, Samples, Source
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS
 from turing_jax.evaluation.evaluate import Judge, evaluate
+from turing_jax.experiment.compare_runs import one_batch, plain_network
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.network import Network
 from turing_jax.heads.scorer import Description
@@ -30,7 +31,6 @@ from turing_jax.kinds import build_scorer, network_scorer
 from turing_jax.models.resnet import LAYOUTS
 from turing_jax.runtime.devices import local_mesh, make_mesh, mesh_for, on_cpu
 from turing_jax.runtime.process import tune
-from turing_jax.scoring.timing import one_batch, plain_network
 from turing_jax.serialization.saved_model import Contents
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Augmentation, Feed

@@ -10,7 +10,7 @@ import turing_jax
 from tests.helpers import ROOT, TURING, command, digits, error_line, save_digits
 from turing_jax import TuringError, experiment
 from turing_jax.config import load_config, override
-from turing_jax.experiment.int8_export import export_int8
+from turing_jax.experiment.rescoring import export_int8
 from turing_jax.runtime import devices
 
 NAMES = {0: "zero", 1: "one", 4: "four"}

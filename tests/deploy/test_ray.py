@@ -118,7 +118,7 @@ def test_a_running_cluster_is_joined_and_left_running(tiny_run, files, tmp_path)
     line = [TURING, "predict", f"--model={tiny_run}", "--ray", "--format=csv", "39.png"]
     (tmp_path / "host.py").write_text(f"""
 import subprocess, sys
-from turing_jax.runtime.ray_cluster import LOCAL, cluster
+from turing_jax.deploy.ray_predict import LOCAL, cluster
 with cluster(LOCAL, None):
     import ray
     address = "--ray-address=" + ray.get_runtime_context().gcs_address

@@ -8,7 +8,7 @@ from sklearn.metrics import average_precision_score
 
 from tests.helpers import TURING, arrays_in, command, rows_in, tiny
 from turing_jax import TuringError
-from turing_jax.experiment.collation import read_runs, write_comparison
+from turing_jax.experiment.compare_runs import read_runs, write_comparison
 from turing_jax.report.comparison import cells
 
 OOD = "digits_unseen"

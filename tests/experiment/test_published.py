@@ -19,7 +19,7 @@ from turing_jax.config import load_config, override
 from turing_jax.data.classes import of_a_classifier
 from turing_jax.data.dataset import load_dataset, load_ood
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.experiment.collation import read_runs
+from turing_jax.experiment.compare_runs import read_runs
 from turing_jax.models import weights
 from turing_jax.report.comparison import cells
 from turing_jax.report.summary import summary

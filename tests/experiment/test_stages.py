@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from tests.helpers import ROOT, arrays_in, digits, noise, snapshot, tiny
 from turing_jax import TuringError, experiment
-from turing_jax.experiment import trained
+from turing_jax.experiment import training
 
 
 def test_a_finished_run_is_left_alone(run_copy):
@@ -170,7 +170,7 @@ def test_large_heads_are_kept_on_one_cpu_device_and_learn_the_same(tiny_run, tmp
         devices.append(feed.mesh.size)
         return train(method, feed, *rest)
 
-    monkeypatch.setattr(trained, "train", watched)
+    monkeypatch.setattr(training, "train", watched)
     monkeypatch.setattr("turing_jax.heads.network._MOST_HEAD_BYTES_TO_COPY", 0)
     experiment.run(tiny(), tmp_path)
     assert devices == [1]

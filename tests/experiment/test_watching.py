@@ -12,9 +12,9 @@ import turing_jax
 from tests.helpers import TURING, arrays_in, command, digits, error_line, snapshot, tiny
 from turing_jax import TuringError, experiment
 from turing_jax.data.dataset import load_dataset
-from turing_jax.experiment.checkpoint_scoring import score_checkpoint
-from turing_jax.experiment.collation import read_runs
-from turing_jax.experiment.watching import RunWatcher
+from turing_jax.experiment.compare_runs import read_runs
+from turing_jax.experiment.rescoring import score_checkpoint
+from turing_jax.experiment.training import RunWatcher
 from turing_jax.report.comparison import cells
 from turing_jax.training.checkpoints import Checkpoints
 

@@ -33,7 +33,7 @@ from turing_jax.calibration.verdict import Constants
 from turing_jax.commands import calibrate, predict, train
 from turing_jax.config import load_config, override
 from turing_jax.data import cache
-from turing_jax.experiment.collation import read_runs, write_comparison
+from turing_jax.experiment.compare_runs import read_runs, write_comparison
 
 
 @pytest.fixture(autouse=True)

@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
     if not figures or set(figures) - set(FIGURES):
         parser.error(f"--figures takes any of {', '.join(FIGURES)}, not {flags.figures!r}")
     tune(device_per_core=False)
-    from turing_jax.experiment.collation import read_runs, write_comparison
+    from turing_jax.experiment.compare_runs import read_runs, write_comparison
 
     runs = read_runs(flags.runs, timed=flags.time)
     print(write_comparison(runs, local_path(flags.output), figures, items(flags.scores)))

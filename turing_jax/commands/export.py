@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
     }
     model = load(flags.model)
     if flags.int8:
-        from turing_jax.experiment.int8_export import export_int8
+        from turing_jax.experiment.rescoring import export_int8
         from turing_jax.report.summary import summary
 
         figures = export_int8(flags.model, flags.output, flags.false_alarm_rate, **options)

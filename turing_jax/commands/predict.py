@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from turing_jax.deploy.ray_predict import LOCAL, Workers, cluster
 from turing_jax.errors import TuringError
 from turing_jax.report.verdicts import WRITERS, Columns, columns_of, early_columns, parquet_writer
 from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.process import Parser, collector_paused, note, share, tune
-from turing_jax.runtime.ray_cluster import LOCAL, Workers, cluster
 from turing_jax.runtime.storage import local_path, replacing
 
 if TYPE_CHECKING:
@@ -158,9 +158,9 @@ def _predict(flags: argparse.Namespace, workers: Workers | None) -> None:
         check_output(flags.output, model.home, files_in(flags.inputs))
     stream: Callable[..., Any] = model.stream
     if workers:
-        from turing_jax.deploy import spreading
+        from turing_jax.deploy.ray_predict import stream_on_ray
 
-        stream = partial(spreading.stream, model, total=total, workers=workers)
+        stream = partial(stream_on_ray, model, total=total, workers=workers)
     early = flags.early_exit is not None
     chunks = _left_early(model, flags) if early else _judged(model, flags, stream)
     count, failures, first_failure = 0, 0, ""

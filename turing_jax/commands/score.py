@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
     flags, rest = parser.parse_known_args(arguments)
     settings = settings_in(parser, rest)
     tune(device_per_core=True)
-    from turing_jax.experiment.checkpoint_scoring import score_checkpoint
+    from turing_jax.experiment.rescoring import score_checkpoint
     from turing_jax.report.summary import summary
 
     figures, folder = score_checkpoint(

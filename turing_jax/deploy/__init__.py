@@ -1,1 +1,1 @@
-"""A saved model: its format, predicting, calibrating and exporting."""
+"""A saved model in use: predicting, here or on Ray, and calibrating."""

@@ -14,8 +14,14 @@ from turing_jax.calibration.verdict import MAP, SCORE, Thresholds, thresholds
 from turing_jax.data.cache import at_once
 from turing_jax.data.discovery.manifest import is_path
 from turing_jax.data.samples import ClassName, Images, Samples
-from turing_jax.deploy.early_prediction import EarlyPrediction, EarlyPredictor
-from turing_jax.deploy.prediction import VERDICT_OUTPUTS, Prediction, joined, verdicts_of
+from turing_jax.deploy.prediction import (
+    VERDICT_OUTPUTS,
+    EarlyPrediction,
+    EarlyPredictor,
+    Prediction,
+    joined,
+    verdicts_of,
+)
 from turing_jax.errors import TuringError
 from turing_jax.export.onnx_model import export_onnx
 from turing_jax.heads.forward import Batch, Pass

@@ -10,8 +10,7 @@ from turing_jax.data.datasets import is_openood, openood
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import Dataset
 from turing_jax.evaluation.evaluate import Judge, group_means
-from turing_jax.experiment.job import Job
-from turing_jax.experiment.run_folder import save_arrays
+from turing_jax.experiment.run_folder import Job, save_arrays
 from turing_jax.heads.forward import Batch
 from turing_jax.heads.scorer import Encode, Scored
 from turing_jax.report.page import render_page

@@ -1,25 +1,30 @@
-"""A run's folder: who may write to it, what it was started with, and whether it is finished."""
+"""A run's folder, what it was started with, and the job that its stages hand to each other."""
 
 import contextlib
 import os
 import platform
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 
 from turing_jax.config import Config, config_from, training_settings
 from turing_jax.data.arrays import read_numpy
 from turing_jax.data.dataset import dataset_of, read_parts
 from turing_jax.data.discovery.manifest import Listing
+from turing_jax.data.ood import OodPart
 from turing_jax.data.samples import Source
 from turing_jax.data.splits import Dataset, Split
 from turing_jax.errors import TuringError
+from turing_jax.heads.scorer import Description
 from turing_jax.kinds import kind_of
 from turing_jax.models.state import stored_as
+from turing_jax.models.weights import Normalisation
 from turing_jax.runtime.devices import is_writer, largest_over_processes
 from turing_jax.runtime.outputs import check_renaming, owning
 from turing_jax.runtime.storage import (
@@ -32,8 +37,8 @@ from turing_jax.runtime.storage import (
     write_json,
 )
 from turing_jax.serialization.legacy.runs import first_format, resumed_dataset, upgraded_run
-from turing_jax.serialization.saved_model import FORMAT_VERSION, NAMES, RECORD
-from turing_jax.serialization.spec import reader_from
+from turing_jax.serialization.saved_model import FORMAT_VERSION, NAMES, RECORD, Contents
+from turing_jax.serialization.spec import reader_from, reader_spec
 
 _LIBRARIES = "turing-jax jax jaxlib flax optax orbax-checkpoint numpy scikit-learn".split()
 _SPLIT = stored_as(*"copies groups train holdout test two_labels same_group ordinary_seen".split())
@@ -189,3 +194,49 @@ def save_arrays(path: Path, arrays: dict[str, Any]) -> None:
     if is_writer():
         with replacing(path) as scratch:
             np.savez(scratch, **arrays)
+
+
+class Pretrained(NamedTuple):
+    sha256: str
+    revision: str  # on Hugging Face
+    moments: Normalisation | None  # None where they are the training images'
+
+
+class Snapshot(NamedTuple):
+    """Another run's checkpoint, which stands in for training."""
+
+    step: int
+    epoch: float
+    arrays: dict[str, np.ndarray]
+    progress: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Job:
+    description: Description
+    dataset: Dataset
+    folder: RunFolder
+    backbone: nnx.Module | None
+    members: list[Contents]
+    origin: dict[str, str]  # digests of what the model is made from
+    weights: Pretrained
+    ood: dict[str, list[OodPart]]
+    code: dict[str, Any]
+    snapshot: Snapshot | None = None
+
+    @property
+    def config(self) -> Config:
+        return self.description.config
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What config.json holds beside the settings."""
+        return self.origin | {
+            "source_sha256": self.dataset.source_digest,
+            "backbone_revision": self.weights.revision,
+            "backbone_moments": self.weights.moments,
+            "reader": reader_spec(self.description.reader),
+            "probe": self.description.probe,
+            "scored_epoch": self.snapshot and self.snapshot.epoch,
+            "code": self.code,
+        }

@@ -20,10 +20,9 @@ from turing_jax.data.samples import Remark, Source, channel_moments
 from turing_jax.data.splits import Dataset
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results
-from turing_jax.experiment.job import Job, Pretrained
 from turing_jax.experiment.members import load_members, members_digest, unseen_by_members
 from turing_jax.experiment.provenance import code_digest, code_record
-from turing_jax.experiment.run_folder import RunFolder
+from turing_jax.experiment.run_folder import Job, Pretrained, RunFolder
 from turing_jax.heads.scorer import Description, Encode, Encoder
 from turing_jax.kinds import check_config, kind_of
 from turing_jax.methods.base import Method, stage_shapes
@@ -124,9 +123,9 @@ def _stored_model(job: Job) -> tuple[bool, bool]:
 
 def _network(job: Job, has_network: bool) -> tuple[Method, Description]:
     # Imported here, since the training libraries take seconds to load.
-    from turing_jax.experiment import trained
+    from turing_jax.experiment.training import network
 
-    return trained.network(job, has_network)
+    return network(job, has_network)
 
 
 def fitted(

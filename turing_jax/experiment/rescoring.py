@@ -1,6 +1,7 @@
-"""Fitting and evaluating one checkpoint of a run, which may still be training."""
+"""Further models from a run, which is only read: of one checkpoint, and with 8-bit weights."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +9,19 @@ from typing import Any
 
 from flax import nnx
 
+from turing_jax.calibration.verdict import thresholds
 from turing_jax.config import override
 from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source
+from turing_jax.deploy.model import load
 from turing_jax.errors import TuringError
-from turing_jax.experiment import stages
-from turing_jax.experiment.job import Job, Snapshot
-from turing_jax.experiment.run_folder import RunFolder, read_run
-from turing_jax.runtime.storage import digest
+from turing_jax.experiment import results, stages
+from turing_jax.experiment.run_folder import Job, RunFolder, Snapshot, read_run
+from turing_jax.export.onnx_model import export_onnx, int8_encoding
+from turing_jax.heads.encoders import FrozenBackbone
+from turing_jax.models.backbones import backbone_of
+from turing_jax.runtime.outputs import check_output
+from turing_jax.runtime.storage import digest, local_path, read_json
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import steps_in_an_epoch
 from turing_jax.training.progress import read_lines
@@ -67,3 +73,36 @@ def score_checkpoint(
     origin = job.origin | {"checkpoint_sha256": digest(snapshot.arrays["history"].tobytes())}
     scoring = replace(job, folder=target, origin=origin, snapshot=snapshot)
     return stages.bring_up_to_date(scoring), target.path
+
+
+def export_int8(
+    run: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    false_alarm_rate: float | None = None,
+    *,
+    error_rate: float | None = None,
+    coverage: float | None = None,
+    any_size: bool = False,
+    portable: bool = False,
+) -> dict[str, Any]:
+    """Solve and calibrate anew through the 8-bit graph, write it, and return its test metrics."""
+    folder, model, rates = RunFolder(run), load(run), (false_alarm_rate, error_rate, coverage)
+    frozen = isinstance(model.scorer.encoder, FrozenBackbone)
+    if not frozen or backbone_of(model.description.config).patch == 1:
+        raise TuringError("--int8 is for a frozen ViT, as in photos, photos_large and inspect")
+    if not folder.finished or read_json(folder.metrics).get("model") != model.id:
+        raise TuringError(
+            "--int8 reads the training images again, so it needs a run's folder, with the model "
+            "that the run made"
+        )
+    check_output(local_path(path), model.home)
+    thresholds(model.scorer.verdict, len(model.class_names), *rates)
+    job = stages.prepare(read_run(folder.path)[0], folder, None, None)
+    if job.origin["data_sha256"] != model.origin["data_sha256"]:
+        raise TuringError(f"the training images of {folder.path} have changed; train it again")
+    outcome = stages.fitted(job, encoding=int8_encoding)
+    limits = thresholds(outcome.model.scorer.verdict, len(model.class_names), *rates)
+    for text in limits.notes:
+        warnings.warn(text, stacklevel=2)
+    export_onnx(outcome.model, local_path(path), limits, any_size, portable, int8=True)
+    return results.evaluate(job, outcome)[0]

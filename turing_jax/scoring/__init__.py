@@ -1,1 +1,0 @@
-"""Running a network and its detectors over batches, to fit them or to judge."""
