@@ -12,10 +12,12 @@ from PIL import Image
 
 import turing_jax
 from tests.helpers import TURING, start
+from turing_jax import http
+from turing_jax.review import app, decision_log
+from turing_jax.review.queue import Pile
 from turing_jax.runtime.listening import Access
-from turing_jax.service import decision_log, hosting, review, server
-from turing_jax.service.pile import Pile
-from turing_jax.service.service import Service, Settings
+from turing_jax.serve import app
+from turing_jax.serve.service import Service, Settings
 
 
 def encoded(picture, kind="PNG", **options):
@@ -37,9 +39,9 @@ def client_of(port):
 
 @contextlib.contextmanager
 def hosted(app):
-    listener, running = socket.create_server(("127.0.0.1", 0)), hosting.server_for(app)
+    listener, running = socket.create_server(("127.0.0.1", 0)), http.server_for(app)
     client = client_of(listener.getsockname()[1])
-    (thread := threading.Thread(target=hosting.run, args=(running, listener))).start()
+    (thread := threading.Thread(target=http.run, args=(running, listener))).start()
     try:
         with client:
             yield client
@@ -52,7 +54,7 @@ def hosted(app):
 def serving(model, ready=True, **settings):
     """`model` is one, or a function that gives one. The client's `service` is the server's."""
     service = Service(Settings(model if callable(model) else lambda: model, **settings))
-    with hosted(server.create_app(service)) as client:
+    with hosted(app.create_app(service)) as client:
         client.service, loading = service, service.start()
         if ready:
             loading.result()
@@ -64,7 +66,7 @@ def reviewing(model, paths, table, access=None, doubts=None):
     model = model if isinstance(model, turing_jax.Model) else turing_jax.load(model)
     with decision_log.opened(table) as log:
         pile = Pile(model, list(map(str, paths)), None, doubts or {})
-        with hosted(review.create_app(pile, log, access or Access())) as client:
+        with hosted(app.create_app(pile, log, access or Access())) as client:
             yield client
 
 

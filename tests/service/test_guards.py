@@ -9,11 +9,10 @@ import pytest
 import turing_jax
 from tests.helpers import digits
 from tests.service.running import encoded, raw, reviewing, serving
-from turing_jax import TuringError
+from turing_jax import TuringError, http
 from turing_jax.runtime import listening
 from turing_jax.runtime.listening import Access
 from turing_jax.runtime.process import Parser
-from turing_jax.service import guard
 
 PNG = encoded(digits()[0][0])
 
@@ -130,7 +129,7 @@ def test_a_body_past_the_limit_is_refused_before_it_is_read(model):
 
 
 def test_a_client_that_stalls_gives_up_its_place(model, monkeypatch):
-    monkeypatch.setattr(guard, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(http, "STALL_SECONDS", 0.1)
     with serving(model, queue=1) as client:
         with raw(client, "POST /predict HTTP/1.1\r\nContent-Length: 100", b"x") as stalled:
             assert stalled.recv(99).startswith(b"HTTP/1.1 408")

@@ -14,10 +14,9 @@ from tests.helpers import ROOT, arrays_in, blobs, digits, noise, rows_in, save_d
 from tests.service.running import encoded, reviewing
 from turing_jax import TuringError
 from turing_jax.data.discovery import reviews
-from turing_jax.posthoc import blocks
 from turing_jax.posthoc.neighbours import unit
-from turing_jax.service import decision_log
-from turing_jax.service.training_files import doubtful_labels
+from turing_jax.review import decision_log, queue
+from turing_jax.review.queue import doubtful_labels
 
 ODD_NAMES = ["50%.png", "a#1.png", "b?.png", "c+d é.png", "=x;-y.png", "<b>.png"]
 
@@ -90,15 +89,15 @@ def test_the_flagged_come_first_and_then_the_least_confident(model, tmp_path):
 def test_a_new_class_is_one_block_even_where_it_is_not_flagged():
     known, (x, labels) = unit(blobs(200, 0)[0]), blobs(3000, 1, range(6))
     x, flagged = unit(x), (labels > 2) & (np.arange(3000) % 3 > 0)
-    grouped = blocks.with_their_like(x, flagged, known)
+    grouped = queue.with_their_like(x, flagged, known)
     assert grouped[labels > 2].all() and grouped[labels < 3].mean() < 0.02
     few = np.flatnonzero(grouped)[:60]
-    numbers = blocks.blocks_of(x[few], known.mean(0))
+    numbers = queue.blocks_of(x[few], known.mean(0))
     for new in (3, 4, 5):
         own = numbers[labels[few] == new]
         assert (own == (block := np.median(own))).mean() > 0.8
         assert set(labels[few][numbers == block]) == {new}
-    numbers = blocks.blocks_of(x, known.mean(0))  # more than are clustered at once
+    numbers = queue.blocks_of(x, known.mean(0))  # more than are clustered at once
     assert len(set(numbers)) == 6 and adjusted_rand_score(labels, numbers) > 0.99
 
 

@@ -16,8 +16,8 @@ from tests.service.running import encoded, serving
 from turing_jax import TuringError
 from turing_jax.commands import predict
 from turing_jax.report.pictures import overlaid
-from turing_jax.service import inbox
-from turing_jax.service.inbox import Inbox
+from turing_jax.serve import inbox
+from turing_jax.serve.inbox import Inbox
 
 PIXELS = digits()[0]
 PNG = encoded(PIXELS[0])

@@ -35,20 +35,20 @@ def main(arguments: list[str]) -> None:
     listener, allowed = listening(flags, "turing review")
     tune(device_per_core=True)
     from turing_jax.deploy.model import load
-    from turing_jax.service import decision_log, hosting
-    from turing_jax.service.pile import Pile
-    from turing_jax.service.review import create_app
-    from turing_jax.service.training_files import doubtful_labels
+    from turing_jax.http import run, server_for
+    from turing_jax.review import decision_log
+    from turing_jax.review.app import create_app
+    from turing_jax.review.queue import Pile, doubtful_labels
 
     model, table = load(flags.model), local_path(flags.output)
     check_output(table, model.home)
     doubts = {} if flags.pictures else doubtful_labels(model)
     with decision_log.opened(table) as log:
         pile = Pile(model, flags.pictures or list(doubts), flags.false_alarm_rate, doubts)
-        server = hosting.server_for(create_app(pile, log, allowed))
+        server = server_for(create_app(pile, log, allowed))
         address = address_of(listener) + "/" + "?token=TOKEN" * bool(allowed.token)
         note(f"Open {address} to review {len(pile.cards):,} pictures. Ctrl-C ends it.")
-        hosting.run(server, listener)
+        run(server, listener)
         if decided := len(log.rows()):
             note(
                 f"{table} holds {decided:,} decisions. To learn from them, train with --add={table}"

@@ -45,11 +45,11 @@ def main(arguments: list[str]) -> None:
     listener, allowed = listening(flags, "turing serve")
     tune(device_per_core=True)
     from turing_jax.deploy.model import load
+    from turing_jax.http import run, server_for
     from turing_jax.serialization.saved_model import model_folder
-    from turing_jax.service import hosting
-    from turing_jax.service.inbox import Inbox
-    from turing_jax.service.server import create_app
-    from turing_jax.service.service import Service, Settings
+    from turing_jax.serve.app import create_app
+    from turing_jax.serve.inbox import Inbox
+    from turing_jax.serve.service import Service, Settings
 
     home, inbox = model_folder(local_path(flags.model)), None
     if flags.keep:
@@ -63,12 +63,12 @@ def main(arguments: list[str]) -> None:
         flags.queue,
         inbox,
     )
-    server = hosting.server_for(create_app(service := Service(settings)))
+    server = server_for(create_app(service := Service(settings)))
     note(f"Listening on {address_of(listener)}")
 
     def stop_if_failed(loading: Future[None]) -> None:
         server.should_exit |= loading.exception() is not None
 
     (loading := service.start()).add_done_callback(stop_if_failed)
-    hosting.run(server, listener, on_hangup=service.switch)
+    run(server, listener, on_hangup=service.switch)
     loading.result()

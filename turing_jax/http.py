@@ -1,13 +1,17 @@
-"""What stands before both services: who may ask, and how much they may send."""
+"""What both services share: who may ask, how much they may send, and running on uvicorn."""
 
 import asyncio
 import contextlib
 import json
 import secrets
+import signal
+import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
+import uvicorn
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -15,10 +19,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from turing_jax.errors import Interrupted
 from turing_jax.runtime.listening import Access, is_loopback
 
 HUNG_UP = 499  # as nginx counts a client that has gone
 STALL_SECONDS, _LINGER_SECONDS = 30, 5
+
+_SECONDS_TO_FINISH = 120
 
 
 def as_json(value: Any, status: int = 200) -> Response:
@@ -152,3 +159,32 @@ class Guard:
             await answer(scope, exchange.receive, exchange.send)
         except ClientDisconnect:
             await Response(status_code=HUNG_UP)(scope, receive, send)
+
+
+def server_for(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        log_config=None,  # its own would close every log handler of the process
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+    )
+    return uvicorn.Server(config)
+
+
+def run(
+    server: uvicorn.Server, listener: socket.socket, on_hangup: Callable[[], object] | None = None
+) -> None:
+    """On SIGTERM or Ctrl-C it finishes what it has accepted, and that is no failure."""
+
+    async def serve() -> None:
+        if on_hangup:  # through the loop, since a plain handler could interrupt a lock's holder
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGHUP, lambda: server.should_exit or on_hangup())
+        await server.serve([listener])
+
+    with listener, contextlib.suppress(Interrupted):
+        asyncio.run(serve())

@@ -1,4 +1,4 @@
-"""The pictures of a review: judged, put in blocks, and in order of doubt."""
+"""The pictures of a review: judged, put in blocks of like ones, and in order of doubt."""
 
 import functools
 import warnings
@@ -11,22 +11,98 @@ from tqdm.auto import tqdm
 
 from turing_jax.calibration.verdict import MAP, thresholds
 from turing_jax.data.discovery.manifest import Entry
-from turing_jax.data.discovery.reviews import key_of
+from turing_jax.data.discovery.reviews import as_typed, key_of
+from turing_jax.data.discovery.tables import rows_of
 from turing_jax.data.images.decode import file_of
 from turing_jax.data.readers import Pictures
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.prediction import verdicts_of
 from turing_jax.errors import TuringError, some
+from turing_jax.experiment.run_folder import RunFolder
 from turing_jax.heads.forward import Pass
 from turing_jax.heads.scorer import NEAREST
-from turing_jax.posthoc import blocks
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.report.verdicts import columns_of, rows_of
 from turing_jax.runtime.devices import local_mesh
-from turing_jax.runtime.storage import sha256
-from turing_jax.service.training_files import Doubt, training_root
+from turing_jax.runtime.storage import local_path, read_json, sha256
 
-_AT_ONCE, _GUESSES = 32, 3
+NO_BLOCK = -1
+_FEWEST, _MOST_CLUSTERED, _AT_ONCE = 3, 2000, 1024
+_SAME_WAY = 0.85  # between unit vectors: 50 degrees
+
+_JUDGED_AT_ONCE, _GUESSES = 32, 3
+
+
+def _closest(x: np.ndarray, others: np.ndarray) -> np.ndarray:
+    pieces = np.split(x, range(_AT_ONCE, len(x), _AT_ONCE))
+    return np.concatenate([(piece @ others.T).max(1) for piece in pieces])
+
+
+def with_their_like(x: np.ndarray, flagged: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The flagged, and those that lie nearer to one of them than to any training sample.
+
+    A new class that resembles a known one is flagged only in part. All vectors have length 1.
+    """
+    if not (flagged.any() and len(known)):
+        return flagged
+    return flagged | (_closest(x, x[flagged]) > _closest(x, known))
+
+
+def blocks_of(x: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """A number for each row, by its direction from the training samples' `centre`.
+
+    Ward's clusters are pure but small, so those whose middles point the same way are then joined.
+    """
+    from sklearn.cluster import AgglomerativeClustering
+
+    if len(x) < _FEWEST:
+        return np.full(len(x), NO_BLOCK)
+    x, chosen = unit(x - centre), slice(None, None, -(-len(x) // _MOST_CLUSTERED))
+    count = max(2, round((len(x[chosen]) / 2) ** 0.5))
+    own = AgglomerativeClustering(count).fit_predict(x[chosen])
+    middles = unit(np.array([x[chosen][own == cluster].mean(0) for cluster in range(count)]))
+    clusters = (x @ middles.T).argmax(1)
+    clusters[chosen] = own
+    joining = AgglomerativeClustering(None, linkage="complete", distance_threshold=_SAME_WAY)
+    blocks = joining.fit_predict(middles)[clusters]
+    return np.where(np.bincount(blocks)[blocks] < _FEWEST, NO_BLOCK, blocks)
+
+
+class Doubt(NamedTuple):
+    label: str
+    prediction: str  # had it not been trained on; "" if it was set aside
+    reason: str
+
+
+def run_of(model: Model) -> RunFolder | None:
+    """None for a copy of `model/`, and for one that its run has since replaced."""
+    if not (model.home and (run := RunFolder(model.home.parent)).names.is_file()):
+        return None
+    return run if read_json(run.names).get("model") == model.id else None
+
+
+def training_root(model: Model) -> Path | None:
+    """Where the names start. If the pictures have moved, the source as it was named is tried."""
+    if not (run := run_of(model)):
+        return None
+    source = local_path(run.stored()["data"]["name"])
+    places = read_json(run.names).get("root"), source.parent if source.is_file() else source
+    return next((Path(each) for each in places if each and Path(each).is_dir()), None)
+
+
+def doubtful_labels(model: Model) -> dict[str, Doubt]:
+    """By their files, the most doubtful first."""
+    run, root = run_of(model), training_root(model)
+    if not (run and root):
+        raise TuringError(
+            "give the pictures to review. Without them, --model must be a run's own folder, whose "
+            "training pictures are where they were"
+        )
+    table = [cells for _, cells in rows_of(run.doubtful, ",")] if run.doubtful.is_file() else []
+    rows = [dict(zip(table[0], map(as_typed, cells), strict=False)) for cells in table[1:]]
+    if not rows:
+        raise TuringError(f"{run.path} doubts none of its labels; give the pictures to review")
+    return {str(root / row["path"]): Doubt(*map(row.__getitem__, Doubt._fields)) for row in rows}
 
 
 class Card(NamedTuple):
@@ -77,7 +153,7 @@ class Pile:
         names = (*model.verdict_outputs(explain=True), "features")
         run = Pass(model.scorer.of_encoded(), names, model.at_a_time, local_mesh())
         with tqdm(desc="judging", total=len(inputs), delay=2, mininterval=1) as bar:
-            for chunk in self.reader.stream(inputs, _AT_ONCE):
+            for chunk in self.reader.stream(inputs, _JUDGED_AT_ONCE):
                 self.faults += filter(None, chunk.errors.tolist())
                 samples = chunk.select(chunk.errors == "").but(root=Path.cwd())
                 found = run(encode(samples, "")) if samples else {}
@@ -99,10 +175,10 @@ class Pile:
         keys, rows = list(self.cards), [card.row for card in self.cards.values()]
         grouped = np.array([row["flagged"] for row in rows])
         if self.model.class_names[1:]:
-            grouped = blocks.with_their_like(self._embeddings, grouped, self._known)
-        numbers = blocks.blocks_of(self._embeddings[grouped], self._centre).tolist()
+            grouped = with_their_like(self._embeddings, grouped, self._known)
+        numbers = blocks_of(self._embeddings[grouped], self._centre).tolist()
         for at, number in zip(np.flatnonzero(grouped), numbers, strict=True):
-            if number != blocks.NO_BLOCK:
+            if number != NO_BLOCK:
                 self.blocks[keys[at]] = number
 
         def certainty(key: str) -> tuple[bool, float, float]:

@@ -11,13 +11,16 @@ import prometheus_client as prometheus
 from fastapi import Depends, FastAPI, Query, Request, Response
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
 
+from turing_jax.data.images.decode import FileBytes
 from turing_jax.errors import TuringError
-from turing_jax.service.batcher import Unavailable
-from turing_jax.service.guard import HUNG_UP, Guard, as_json, handle_refusals
-from turing_jax.service.service import Service
-from turing_jax.service.uploads import WORKING_CALL, Options, files_in
+from turing_jax.http import HUNG_UP, Guard, as_json, handle_refusals
+from turing_jax.serve.answers import MOST_IMAGES, Options, Unavailable
+from turing_jax.serve.service import Service
 
+_LONGEST_NAME = 1000
+WORKING_CALL = "send one as `curl --data-binary @one.png URL`, or several with `-F files=@one.png`"
 _OPEN_PATHS = ("/health", "/ready", "/docs", "/openapi.json")
 _FILE = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"files": {"type": "array", "items": _FILE}}}
@@ -122,3 +125,26 @@ def create_app(service: Service) -> FastAPI:
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     return app
+
+
+class _FormInMemory(MultiPartParser):
+    spool_max_size = max_part_size = 2**62  # no picture touches the disk; the guard bounds the body
+
+
+async def files_in(request: Request) -> list[FileBytes]:
+    """A body that is no form is one file, whatever type it claims."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return [FileBytes(await request.body())]
+    try:
+        form = await _FormInMemory(request.headers, request.stream(), max_files=MOST_IMAGES).parse()
+    except MultiPartException as error:
+        raise HTTPException(400, f"{error.message.rstrip('.')}; {WORKING_CALL}") from error
+    files = []
+    for field, part in form.multi_items():
+        if isinstance(part, str):
+            raise HTTPException(
+                400, f"the field {field[:80]!r} is no file. Flags go in the query; {WORKING_CALL}"
+            )
+        files.append(FileBytes(await part.read(), (part.filename or "")[-_LONGEST_NAME:]))
+        await part.close()
+    return files

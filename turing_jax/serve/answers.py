@@ -1,13 +1,17 @@
-"""One model in service: warm, with its answers to requests, and what it has seen lately."""
+"""From a request's files and options to its answer, in batches that requests share."""
 
 import functools
 import threading
+import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from concurrent.futures import Future
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from starlette.exceptions import HTTPException
 
 from turing_jax.calibration import drift
@@ -21,8 +25,11 @@ from turing_jax.deploy.prediction import Prediction, located, verdicts_of
 from turing_jax.heads.forward import Batch
 from turing_jax.report.pictures import data_url, encoded, overlaid
 from turing_jax.report.verdicts import Columns, columns_of, map_columns, rows_of
-from turing_jax.runtime.process import usable_cores
-from turing_jax.service.uploads import MOST_IMAGES, Options
+from turing_jax.runtime.process import release_memory, share, usable_cores
+
+MOST_IMAGES = 256
+
+Share = Annotated[float | None, BeforeValidator(lambda text: None if text is None else share(text))]
 
 RECENT = 500  # images, over which the share flagged and drift are judged
 
@@ -30,6 +37,28 @@ Rates = tuple[float | None, float | None, float | None]  # false alarms, errors,
 
 # A decoded picture can take a gigabyte, so few are at work at once.
 _AT_FULL_SIZE = threading.Semaphore(max(2, usable_cores()))
+
+_SECONDS_BETWEEN_RELEASES = 5
+
+
+class Options(BaseModel):
+    """A rate that is left out is the server's own."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    false_alarm_rate: Share = Field(None, description="the share of ordinary images to flag")
+    error_rate: Share = Field(None, description="add `decision`, with this share of errors")
+    coverage: Share = Field(None, description="add `candidates`, right this often")
+    top: int = Field(0, ge=0, description="add this many of the likeliest classes")
+    explain: bool = Field(False, description="add `reason`, and the `nearest` training images")
+    maps: bool = Field(False, description="for inspection: add `map` as a data URL, and `boxes`")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_flags_are_written(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """With hyphens, and a switch without a value."""
+        named = {name.replace("-", "_"): value for name, value in given.items()}
+        return named | {name: True for name in ("explain", "maps") if named.get(name) == ""}
 
 
 class Answer(NamedTuple):
@@ -52,6 +81,8 @@ def _one_at_a_time(chunks: Iterator[Samples]) -> Iterator[Samples]:
 
 
 class Served:
+    """A model in service: warm, with its answers to requests, and what it has seen lately."""
+
     def __init__(self, model: Model, rates: Rates) -> None:
         """Refuse rates that this model cannot keep."""
         self.model, self.rates, self.reader = model, rates, model.description.reader
@@ -154,3 +185,85 @@ class Served:
         read = samples.errors == ""
         found = compute(samples.images[read]) if read.any() else self._any_row
         return {name: found[name][np.maximum(np.cumsum(read) - 1, 0)] for name in names}
+
+
+class Unavailable(Exception):
+    """The work was not done, through no fault of the request."""
+
+
+class _Job(NamedTuple):
+    served: Served
+    inputs: np.ndarray  # at most a batch
+    gone: threading.Event  # set once its client has hung up
+    result: Future[Batch]
+
+
+class Batcher:
+    """The one thread that runs the model, on all that has arrived while it was busy."""
+
+    def __init__(self) -> None:
+        self.stopped = ""  # why it takes no more work
+        self._jobs, self._changed = deque[_Job](), threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="model", daemon=True)
+        self._thread.start()
+
+    def compute(self, served: Served, inputs: np.ndarray, gone: threading.Event) -> Batch:
+        """Wait for these rows' outputs."""
+        job = _Job(served, inputs, gone, Future())
+        with self._changed:
+            if self.stopped:
+                raise Unavailable(self.stopped)
+            self._jobs.append(job)
+            self._changed.notify()
+        return job.result.result()
+
+    def stop(self, why: str = "the server is stopping") -> None:
+        with self._changed:
+            self.stopped = self.stopped or why
+            while self._jobs:
+                self._jobs.popleft().result.set_exception(Unavailable(self.stopped))
+            self._changed.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _next_batch(self) -> list[_Job]:
+        """The oldest jobs that fit together. It never waits for more."""
+        batch, rows = list[_Job](), 0
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self.stopped, _SECONDS_BETWEEN_RELEASES)
+            while self._jobs:
+                job = self._jobs[0]
+                if job.gone.is_set():
+                    self._jobs.popleft().result.set_exception(Unavailable("the client has gone"))
+                    continue
+                rows += len(job.inputs)
+                if batch and (
+                    job.served is not batch[0].served or rows > job.served.model.at_a_time
+                ):
+                    break
+                batch.append(self._jobs.popleft())
+        return batch
+
+    def _work(self, batch: list[_Job]) -> None:
+        try:
+            found = batch[0].served.computed(np.concatenate([job.inputs for job in batch]))
+        except BaseException as error:  # Its device may be in any state now, so nothing is retried.
+            traceback.print_exc()
+            self.stop(f"the model has failed ({type(error).__name__}); restart the server")
+            for job in batch:
+                job.result.set_exception(Unavailable(self.stopped))
+            return
+        for job, end in zip(batch, np.cumsum([len(job.inputs) for job in batch]), strict=True):
+            own = slice(end - len(job.inputs), end)
+            job.result.set_result({name: values[own] for name, values in found.items()})
+
+    def _run(self) -> None:
+        released = time.monotonic()
+        while not self.stopped:
+            if batch := self._next_batch():
+                self._work(batch)
+            batch.clear()  # or a model that was switched away would stay
+            # What one large picture took is not kept for good.
+            if time.monotonic() - released >= _SECONDS_BETWEEN_RELEASES:
+                release_memory()
+                released = time.monotonic()

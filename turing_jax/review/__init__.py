@@ -1,0 +1,1 @@
+"""`turing review`: a page for labelling pictures. It needs the extra `serve`."""

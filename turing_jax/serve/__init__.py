@@ -1,0 +1,1 @@
+"""`turing serve`: a model behind HTTP. It needs the extra `serve`."""

@@ -1,1 +1,0 @@
-"""A model behind HTTP: the server, and the review page. They need the extra `serve`."""
