@@ -164,7 +164,7 @@ def test_without_checkpoints_a_posthoc_change_trains_nothing_and_loses_nothing(r
 
 
 def test_large_heads_are_kept_on_one_cpu_device_and_learn_the_same(tiny_run, tmp_path, monkeypatch):
-    devices, train = [], trained.train
+    devices, train = [], training.train
 
     def watched(method, feed, *rest):
         devices.append(feed.mesh.size)

@@ -10,7 +10,7 @@ import turing_jax
 from tests.helpers import digits
 from tests.service.running import encoded, raw, reviewing, serving
 from turing_jax import TuringError, http
-from turing_jax.runtime import listening
+from turing_jax.runtime import listening as access
 from turing_jax.runtime.listening import Access
 from turing_jax.runtime.process import Parser
 
@@ -29,8 +29,8 @@ def one_picture(tmp_path):
 
 
 def listening(*arguments):
-    listening.add_flags(parser := Parser("test", ""), 0)
-    listener, allowed = listening.listening(parser.parse_args(arguments), "it")
+    access.add_flags(parser := Parser("test", ""), 0)
+    listener, allowed = access.listening(parser.parse_args(arguments), "it")
     with listener:
         return listener.getsockname()[0], allowed
 

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from turing_jax.deploy.ray_predict import LOCAL, Workers, cluster
 from turing_jax.errors import TuringError
 from turing_jax.report.verdicts import WRITERS, Columns, columns_of, early_columns, parquet_writer
 from turing_jax.runtime.outputs import check_output
@@ -24,6 +23,7 @@ from turing_jax.runtime.storage import local_path, replacing
 
 if TYPE_CHECKING:
     from turing_jax.deploy.model import Model
+    from turing_jax.deploy.ray_predict import Workers
 
 _FEW = 8
 _FORMATS = (*WRITERS, "parquet")
@@ -142,7 +142,7 @@ def _writer(model: "Model", flags: argparse.Namespace) -> Iterator[Callable[[Col
         file.flush()
 
 
-def _predict(flags: argparse.Namespace, workers: Workers | None) -> None:
+def _predict(flags: argparse.Namespace, workers: "Workers | None") -> None:
     from tqdm import tqdm
 
     from turing_jax.data.discovery.manifest import count_inputs, files_in
@@ -185,7 +185,10 @@ def _predict(flags: argparse.Namespace, workers: Workers | None) -> None:
 
 def main(arguments: list[str]) -> None:
     flags = _parse(arguments)
-    address = flags.ray_address or os.getenv("RAY_ADDRESS") or LOCAL
+    if not flags.ray:
+        return _predict(flags, None)
+    from turing_jax.deploy.ray_predict import LOCAL, cluster
+
     # A local cluster forks, so it starts before JAX has threads.
-    with cluster(address, flags.workers) if flags.ray else contextlib.nullcontext() as workers:
+    with cluster(flags.ray_address or os.getenv("RAY_ADDRESS") or LOCAL, flags.workers) as workers:
         _predict(flags, workers)

@@ -1,4 +1,4 @@
-"""OOD sets, each in parts that are scored separately, and generated shifts, which are not CIFAR-C."""
+"""OOD sets, each in parts that are scored separately, and generated shifts (not CIFAR-C)."""
 
 import io
 import os

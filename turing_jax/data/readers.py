@@ -1,4 +1,4 @@
-"""From whatever users hand to a model to its `Samples`: the readers of pictures and of embeddings."""
+"""From what users hand to a model to its `Samples`: the readers of pictures and embeddings."""
 
 import io
 from collections.abc import Iterator

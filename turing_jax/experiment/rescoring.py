@@ -105,4 +105,4 @@ def export_int8(
     for text in limits.notes:
         warnings.warn(text, stacklevel=2)
     export_onnx(outcome.model, local_path(path), limits, any_size, portable, int8=True)
-    return results.evaluate(job, outcome)[0]
+    return results.measure(job, outcome)[0]

@@ -9,7 +9,7 @@ from turing_jax.data.arrays import read_numpy
 from turing_jax.data.datasets import is_openood, openood
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import Dataset
-from turing_jax.evaluation.evaluate import Judge, group_means
+from turing_jax.evaluation.evaluate import Judge, evaluate, group_means
 from turing_jax.experiment.run_folder import Job, save_arrays
 from turing_jax.heads.forward import Batch
 from turing_jax.heads.scorer import Encode, Scored
@@ -62,7 +62,7 @@ def _contradicted(left_out: Scored, class_names: list[Any]) -> Iterator[Doubtful
         yield Doubtful(name, given, predicted, round(margins[at].item(), 3), "other class", picture)
 
 
-def evaluate(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples]:
+def measure(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples]:
     """Also return the samples that the figures are of: without a test split, those left out."""
     model, history, test = outcome.model, _history(job), job.dataset.test
     judge = Judge(model, outcome.encode, job.config.eval.batch_size, model.scorer.head.mesh())

@@ -238,7 +238,7 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
         if not (current and (figures := folder.results_for(inputs_digest))):
             # No result is touched until the new ones are in hand.
             outcome = fitted(job, has_network, current)
-            figures, scores, tested = results.evaluate(job, outcome)
+            figures, scores, tested = results.measure(job, outcome)
             barrier()
             if is_writer():
                 folder.metrics.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""An ONNX graph under construction, whose one free dimension is the batch, and its 8-bit products."""
+"""An ONNX graph under construction, whose one free dimension is the batch; 8-bit products."""
 
 import itertools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The routes of `turing review`, and its pictures, each decoded as the model does and drawn anew."""
+"""The routes of `turing review`, and its pictures, each decoded as the model does."""
 
 import hashlib
 from importlib import resources
@@ -8,7 +8,6 @@ from fastapi import FastAPI, Response
 from PIL import Image
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
 
 from turing_jax.data.classes import among, composed
 from turing_jax.data.discovery import reviews

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from turing_jax.calibration.verdict import MAP, thresholds
 from turing_jax.data.discovery.manifest import Entry
 from turing_jax.data.discovery.reviews import as_typed, key_of
-from turing_jax.data.discovery.tables import rows_of
+from turing_jax.data.discovery.tables import table_rows
 from turing_jax.data.images.decode import file_of
 from turing_jax.data.readers import Pictures
 from turing_jax.deploy.model import Model
@@ -98,7 +98,7 @@ def doubtful_labels(model: Model) -> dict[str, Doubt]:
             "give the pictures to review. Without them, --model must be a run's own folder, whose "
             "training pictures are where they were"
         )
-    table = [cells for _, cells in rows_of(run.doubtful, ",")] if run.doubtful.is_file() else []
+    table = [cells for _, cells in table_rows(run.doubtful, ",")] if run.doubtful.is_file() else []
     rows = [dict(zip(table[0], map(as_typed, cells), strict=False)) for cells in table[1:]]
     if not rows:
         raise TuringError(f"{run.path} doubts none of its labels; give the pictures to review")

@@ -1,4 +1,4 @@
-"""The training step and its optimiser: one jitted function, the same on a CPU and on accelerators."""
+"""The training step and its optimiser: one jitted function, the same on any devices."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Finding pictures: below a folder, and by a path as another machine or a labelling tool wrote it."""
+"""Finding pictures: below a folder, and by a path as another machine or tool wrote it."""
 
 import functools
 import mimetypes

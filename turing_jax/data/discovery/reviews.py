@@ -8,7 +8,7 @@ from pathlib import Path
 from turing_jax.data.classes import composed
 from turing_jax.data.discovery.files import find_pictures
 from turing_jax.data.discovery.manifest import Entry, Listing
-from turing_jax.data.discovery.tables import check_length, first_rows, rows_of
+from turing_jax.data.discovery.tables import check_length, first_rows, table_rows
 from turing_jax.data.images.decode import file_and_frame
 from turing_jax.errors import TuringError
 from turing_jax.runtime.storage import sha256
@@ -44,7 +44,7 @@ def read_rows(table: Path) -> tuple[list[str], dict[str, Row]]:
     check_length(table)
     if (separator := _separator(table)) is None:
         raise TuringError(f"{table} is no table of a review: it lacks {', '.join(COLUMNS)}")
-    (_, header), *body = rows_of(table, separator)
+    (_, header), *body = table_rows(table, separator)
     rows = {}
     for number, cells in body:
         row = dict(zip(header, map(as_typed, cells + [""] * len(header)), strict=False))

@@ -90,7 +90,7 @@ def _json_records(table: Path) -> Iterator[list[str]]:
         yield [_cell(record.get(key)) for key in keys]
 
 
-def rows_of(table: Path, separator: str) -> Iterator[Row]:
+def table_rows(table: Path, separator: str) -> Iterator[Row]:
     """Those that are not empty. JSON Lines have no separator, and their keys are row 0."""
     options: dict[str, Any] = {"delimiter": separator, "strict": True, "skipinitialspace": True}
     records = csv.reader(_lines(table), **options) if separator else _json_records(table)
@@ -115,7 +115,7 @@ def first_rows(table: Path) -> list[tuple[str, list[Row]]]:
     for separator in [""] if table.suffix.lower() == ".jsonl" else _SEPARATORS:
         samples[separator] = rows = list[Row]()
         with contextlib.suppress(TuringError):
-            for row in islice(rows_of(table, separator), _SAMPLED):
+            for row in islice(table_rows(table, separator), _SAMPLED):
                 rows.append(row)  # one by one, to keep those before a fault
     return sorted(samples.items(), key=lambda each: -sum(len(cells) > 1 for _, cells in each[1]))
 
@@ -221,7 +221,7 @@ def _located(table: Path, locator: Locator) -> tuple[str, list[Row], dict[int, i
                 return separator, rows, files
     separator, rows = samples[0]
     # A fault that cut the sample short is raised here, as the better cause.
-    rows = list(islice(rows_of(table, separator), len(rows) + 1))
+    rows = list(islice(table_rows(table, separator), len(rows) + 1))
     found = f"its first row is {some(rows[0][1], 20)}" if rows else "it is empty"
     raise NoLabelTable(f"no column of {table} names pictures that are below its folder; {found}")
 
@@ -305,7 +305,7 @@ def read_table(table: Path, hints: Hints) -> Listing:
     (start, header), splits, faults = columns.header, defaultdict(list), []
     first_row: dict[str, int] = {}
     claimed: dict[object, tuple[str, str | None]] = {}
-    for number, cells in rows_of(table, columns.separator):
+    for number, cells in table_rows(table, columns.separator):
         if number <= start or cells == header:
             continue
         try:

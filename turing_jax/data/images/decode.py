@@ -1,4 +1,4 @@
-"""What a file is, which frames it holds, and a picture as it is stored. A frame's name is FILE[3]."""
+"""What a file is, which frames it holds, and a picture as stored. A frame's name is FILE[3]."""
 
 import contextlib
 import io
