@@ -16,7 +16,7 @@ from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Images
 from turing_jax.errors import Interrupted
 from turing_jax.heads.encoders import FrozenBackbone
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import Description
 from turing_jax.models.state import get_arrays
 from turing_jax.runtime.devices import local_mesh, mesh_for
@@ -99,6 +99,6 @@ def solved_scores(dtype: str) -> Arrays:
     config, reader = override(load_config("photos"), {"model.width": 64}), Pictures((28, 28, 3))
     embedder = FrozenBackbone(Description(config, [0], reader, (0.5,) * 3, (0.25,) * 3, dtype))
     pixels = np.random.default_rng(0).integers(0, 256, (128, 28, 28, 3), np.uint8)
-    found = Pass(embedder, ["embedding"], 32, local_mesh())(Images(pixels))
+    found = BatchedForward(embedder, ["embedding"], 32, local_mesh())(Images(pixels))
     model = turing_jax.fit_features(found["embedding"][:96], np.arange(96) % 3)
     return found | model.scores(found["embedding"][96:])

@@ -14,7 +14,7 @@ from turing_jax.data.dataset import load_dataset
 from turing_jax.data.samples import Images
 from turing_jax.experiment.compare_runs import alternate
 from turing_jax.experiment.run_folder import read_run
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.network import EARLY_OUTPUTS
 from turing_jax.metrics import early_exit_curve
 from turing_jax.report.tables import as_markdown
@@ -51,9 +51,9 @@ def main() -> None:
     whole, (point,) = losses("test", [threshold])
 
     passes = {
-        "with a verdict": Pass(model.scorer, ("prediction", "p_value"), 1, local_mesh(1)),
-        "the last head alone": Pass(head, ("prediction",), 1, local_mesh(1)),
-        f"early exit at {threshold:g}": Pass(
+        "with a verdict": BatchedForward(model.scorer, ("prediction", "p_value"), 1, local_mesh(1)),
+        "the last head alone": BatchedForward(head, ("prediction",), 1, local_mesh(1)),
+        f"early exit at {threshold:g}": BatchedForward(
             head.leaving_early(threshold), EARLY_OUTPUTS, 1, local_mesh(1)
         ),
     }

@@ -12,7 +12,7 @@ from turing_jax.config import load_config, override
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Images
 from turing_jax.heads.encoders import FrozenBackbone
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import Description
 from turing_jax.models.backbones import BACKBONES, load_weights
 from turing_jax.runtime.devices import local_mesh
@@ -28,7 +28,7 @@ def largest_difference(name: str, side: int) -> float:
     pixels = np.stack(list(map(reader, load_sample_images().images)))
     embedder = FrozenBackbone(description)
     load_weights(config, [embedder.backbone])
-    ours = Pass(embedder, ["embedding"], 2, local_mesh(1))(Images(pixels))["embedding"]
+    ours = BatchedForward(embedder, ["embedding"], 2, local_mesh(1))(Images(pixels))["embedding"]
 
     model = AutoModel.from_pretrained(row.repository).eval()
     x = torch.tensor((pixels / 255 - row.mean) / row.std).float().permute(0, 3, 1, 2)

@@ -22,7 +22,7 @@ from turing_jax.data.dataset import load_dataset
 from turing_jax.data.discovery.masks import with_true_masks
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import Dataset
-from turing_jax.heads.defect_maps import Judged, enlarged, pixel_figures
+from turing_jax.heads.defect_maps import Judged, enlarged, pixel_metrics
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.process import Parser, run_command, tune
 from turing_jax.runtime.storage import local_path
@@ -52,7 +52,7 @@ def _rival(dataset: Dataset, stored: Path, enlarge: Callable[..., np.ndarray]) -
     scores, maps = (np.split(each, [len(dataset.test)]) for each in np.load(stored).values())
     good = Judged(dataset.test, {MAP: maps[0]})
     defective = Judged(with_true_masks(dataset.unseen), {MAP: maps[1]})
-    pixels = _titled(pixel_figures(good, [defective], dataset.reader, enlarge))
+    pixels = _titled(pixel_metrics(good, [defective], dataset.reader, enlarge))
     return {"image AUROC": metrics.detection(scores[0], scores[1])["auroc"], **pixels}
 
 

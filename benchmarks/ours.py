@@ -22,16 +22,16 @@ from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Images, Samples, Source
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS
-from turing_jax.evaluation.evaluate import Judge, evaluate
+from turing_jax.evaluation.evaluate import Evaluator, evaluate
 from turing_jax.experiment.compare_runs import one_batch, plain_network
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.network import Network
 from turing_jax.heads.scorer import Description
 from turing_jax.kinds import build_scorer, network_scorer
 from turing_jax.models.resnet import LAYOUTS
 from turing_jax.runtime.devices import local_mesh, make_mesh, mesh_for, on_cpu
 from turing_jax.runtime.process import tune
-from turing_jax.serialization.saved_model import Contents
+from turing_jax.serialization.saved_model import ModelState
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Augmentation, Feed
 from turing_jax.training.loop import train
@@ -122,7 +122,9 @@ def predicting(backbone: str, batch_size: int) -> Job:
     for head in network.gp_heads().values():
         head.set_covariance_root(np.eye(head.phases.shape[0], dtype=np.float32))
     scorer.verdict.state.put(calibration=np.zeros(2500))
-    sample = Pass(scorer, ["statistics"], 1, local_mesh(1)).batches(_random_part(1).images)
+    sample = BatchedForward(scorer, ["statistics"], 1, local_mesh(1)).batches(
+        _random_part(1).images
+    )
     for density, x in zip(network.densities, next(sample)[1]["statistics"], strict=True):
         density.put(origin=x[0], whitener=np.eye(x.size), centres=np.ones((CLASSES, x.size)))
     shape = (batch_size, *SHAPE)
@@ -145,10 +147,10 @@ def later_stages(counts: tuple[int, ...]) -> Job:
         dataset, scorer = load_dataset(config, Source(parts.get)), build_scorer(description)
         encode, test = scorer.encoder.for_samples(config.eval.batch_size), dataset.test
         scorer.fit(dataset, config, encode)
-        judge = Judge(
-            Contents(description, scorer, dataset.seen), encode, config.eval.batch_size, mesh
+        evaluator = Evaluator(
+            ModelState(description, scorer, dataset.seen), encode, config.eval.batch_size, mesh
         )
-        evaluate(judge, test, {"noise": [OodPart("", test)]})
+        evaluate(evaluator, test, {"noise": [OodPart("", test)]})
         return peak_megabytes()
 
     return Job({str(count): partial(stages, count) for count in counts})

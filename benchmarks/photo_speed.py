@@ -19,7 +19,7 @@ from turing_jax.data.readers import Pictures, Vectors
 from turing_jax.data.samples import Images
 from turing_jax.deploy.model import Model
 from turing_jax.export.onnx_model import export_onnx
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import Description
 from turing_jax.kinds import build_scorer
 from turing_jax.models.backbones import backbone_of
@@ -79,7 +79,7 @@ def many(paths: list[str], dtype: str) -> Job:
 def one() -> Job:
     tune(device_per_core=False)
     model = _model()
-    plain = Pass(model.scorer.encoder, ["embedding"], 1, local_mesh(1))
+    plain = BatchedForward(model.scorer.encoder, ["embedding"], 1, local_mesh(1))
     return _warmed(
         {
             "plain": partial(plain, Images(_noise(1))),

@@ -35,7 +35,7 @@ from turing_jax.data.discovery.manifest import Hints
 from turing_jax.data.images.preprocess import read_picture
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Images, Samples, Source
-from turing_jax.heads.forward import Batch, Pass, gathered
+from turing_jax.heads.forward import Batch, BatchedForward, gathered
 from turing_jax.heads.scorer import Description, Scorer
 from turing_jax.kinds import build_scorer
 from turing_jax.models.backbones import backbone_of
@@ -98,7 +98,7 @@ class Bench:
         return self.of(split.images[:count], split.labels[:count])
 
     def fit(self, train: Set, **marks: np.ndarray) -> tuple[Scorer, Any]:
-        samples = Samples(Images(train.pixels), train.labels, sizes=train.sizes).but(**marks)
+        samples = Samples(Images(train.pixels), train.labels, sizes=train.sizes).replace(**marks)
         with warnings.catch_warnings(action="ignore"):
             dataset = load_dataset(self.config, Source({"train": samples}.get, reader=self.reader))
             scorer = self._scorer(self.reader, len(dataset.class_names)).of_encoded()
@@ -107,7 +107,7 @@ class Bench:
 
 def _judged(scorer: Scorer, images: Set) -> Batch:
     wanted = (*HEAD_OUTPUTS, SCORE + "fused", "p_value", "evidence", "doubt", "probabilities")
-    found = Pass(scorer, wanted, 128, local_mesh())(Images(images.embeddings))
+    found = BatchedForward(scorer, wanted, 128, local_mesh())(Images(images.embeddings))
     return found | {"flagged": scorer.verdict.flagged(found["p_value"], _RATE)}
 
 
@@ -196,11 +196,11 @@ def reviewed(bench: Bench) -> Table:
         first = first.select(first.labels != new)
         both = _joined([first, served.select(_judged(bench.fit(first)[0], served)["flagged"])])
         added = np.arange(len(both.labels)) >= len(first.labels)
-        for name, picked in {
+        for name, train_only in {
             "with --add": added,
             "as if they were ordinary": np.zeros_like(added),
         }.items():
-            scorer = bench.fit(both, vouched=added, picked=picked)[0]
+            scorer = bench.fit(both, reviewed=added, train_only=train_only)[0]
             found = _judged(scorer, test)
             decided = thresholds(scorer.verdict, 6, error_rate=0.05, coverage=0.9)(found)
             wrong, flagged = found["prediction"] != test.labels, decided["flagged"]

@@ -20,7 +20,7 @@ from turing_jax.config import load_config, override
 from turing_jax.experiment import stages
 from turing_jax.experiment.run_folder import RunFolder
 from turing_jax.export.onnx_model import export_onnx, int8_encoding
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.report.tables import as_markdown
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import Parser, run_command, tune
@@ -59,7 +59,7 @@ def main() -> None:
 
     table, first, count = [_HEADER.split("|")], None, len(test)
     for fitted, scorer in scorers.items():
-        run = Pass(scorer, ("prediction", _FUSED, "p_value"), 8, local_mesh())
+        run = BatchedForward(scorer, ("prediction", _FUSED, "p_value"), 8, local_mesh())
         for judged in [name for name in encoded if (name == "int8") == (fitted == "int8")]:
             found = run(encoded[judged])
             found["flagged"] = scorer.verdict.flagged(found["p_value"], 0.05)

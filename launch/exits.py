@@ -79,12 +79,12 @@ def measure(config: Config, workdir: Path) -> list[float]:
     from turing_jax import metrics
     from turing_jax.posthoc import scores
     from turing_jax.runtime.storage import digest
-    from turing_jax.serialization.saved_model import load_contents
+    from turing_jax.serialization.saved_model import load_state
 
     folder = workdir / digest(training_settings(config))[:12]
     trained = override(override(load_config("cifar10_cpu"), SHORT), training_settings(config))
     found = _outputs(override(trained, {"data.name": config.data.name}), folder)
-    method = replace(load_contents(folder).description, config=config).build_method()
+    method = replace(load_state(folder).description, config=config).build_method()
 
     def logits(part: str) -> Any:
         variances = found[f"{part}/exit_variances"][..., None]

@@ -94,7 +94,7 @@ def with_the_better_penalty(runs: list["Run"]) -> list["Run"]:
     accuracies: dict[Any, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         if run.config.method == "duq":
-            accuracy = run.figures["verdict"]["calibration_accuracy"]
+            accuracy = run.metrics["verdict"]["calibration_accuracy"]
             accuracies[task(run)][run.config.duq.penalty].append(accuracy)
     chosen = {}
     for key, found in accuracies.items():

@@ -17,7 +17,7 @@ from turing_jax.config import PATCHES, PRETRAINED, SOLVED, Config, fixed_size, v
 from turing_jax.data.classes import class_indices, of_a_classifier, spelt_any_way
 from turing_jax.data.discovery.manifest import Listing, Survey
 from turing_jax.data.discovery.masks import with_true_masks
-from turing_jax.data.groups import Seen
+from turing_jax.data.groups import Fingerprints
 from turing_jax.data.images.rules import Rules
 from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Pictures, Vectors, holds_features
@@ -112,7 +112,7 @@ class Kind:
         if len(dataset.train) < self.fewest_to_train_on:
             raise TuringError(f"{config.data.name} has too few distinct images to train on")
 
-    def among_strays(self, seen: Seen) -> Seen:
+    def among_strays(self, seen: Fingerprints) -> Fingerprints:
         """What of its training is looked for in an OOD set."""
         return seen
 
@@ -146,7 +146,7 @@ class Kind:
     def predictions(self, model: Any, classes: np.ndarray, flagged: np.ndarray) -> np.ndarray:
         return np.array(model.description.class_names)[classes]
 
-    def figures(self, model: Any, test: Judged, strays: dict[str, Judged]) -> dict[str, Any]:
+    def metrics(self, model: Any, test: Judged, strays: dict[str, Judged]) -> dict[str, Any]:
         """Its own part of metrics.json, and so of the report."""
         return {}
 
@@ -213,9 +213,9 @@ class Inspection(FrozenFeatures):
         return config.data.image_size or patch * patches
 
     def defects_among(self, samples: Samples, good_class: str) -> np.ndarray:
-        return (samples.vouched | samples.picked) & (samples.labels != good_class)
+        return (samples.reviewed | samples.train_only) & (samples.labels != good_class)
 
-    def among_strays(self, seen: Seen) -> Seen:
+    def among_strays(self, seen: Fingerprints) -> Fingerprints:
         """A defective picture is all but a copy of a good one."""
         return seen.exact_only()
 
@@ -237,7 +237,7 @@ class Inspection(FrozenFeatures):
         names = self.verdict_names if model.scorer.verdict.calibration_size else ("", "")
         return np.array(names)[flagged.astype(int)]
 
-    def figures(self, model: Any, test: Judged, strays: dict[str, Judged]) -> dict[str, Any]:
+    def metrics(self, model: Any, test: Judged, strays: dict[str, Judged]) -> dict[str, Any]:
         return {
             "inspection": inspected(model.scorer.verdict, model.description.reader, test, strays)
         }
@@ -324,7 +324,7 @@ class PublishedClassifier(TrainedNetwork):
         }
         columns, names = self._columns(chain(*given.values()), config)
         labels = {role: np.array([columns[label] for label in given[role]]) for role in given}
-        return {role: part.but(labels=labels[role]) for role, part in splits.items()}, names
+        return {role: part.replace(labels=labels[role]) for role, part in splits.items()}, names
 
     def match_labels(self, labels: set[str], classes: list[str]) -> dict[str, str]:
         return of_a_classifier(labels, classes)
@@ -337,7 +337,7 @@ class PublishedClassifier(TrainedNetwork):
         load_head(method.head.output, weights_name(description.config))
         return network_scorer(method, description), description
 
-    def figures(self, model: Any, test: Judged, strays: dict[str, Judged]) -> dict[str, Any]:
+    def metrics(self, model: Any, test: Judged, strays: dict[str, Judged]) -> dict[str, Any]:
         labels = test.samples.labels
         if (test.outputs["prediction"] == labels).mean() < 1 / len(set(labels)):
             warnings.warn(

@@ -63,10 +63,10 @@ def error_detection(scores: np.ndarray, wrong: np.ndarray, name: str = "given") 
 
     Where all predictions are right, or all wrong, only that area is defined.
     """
-    figures = {"aurc": float(risk_coverage(_checked(scores, name), wrong)[1].mean())}
+    area = {"aurc": float(risk_coverage(_checked(scores, name), wrong)[1].mean())}
     if wrong.any() and not wrong.all():
-        return detection(scores[~wrong], scores[wrong], name) | figures
-    return figures
+        return detection(scores[~wrong], scores[wrong], name) | area
+    return area
 
 
 def reliability(confidence: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, ...]:

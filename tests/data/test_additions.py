@@ -71,9 +71,9 @@ def test_a_later_label_wins_and_a_discarded_picture_is_left_out(pets, tmp_path):
     expected |= {"cat/0.png": "fox", "cat/1.png": "dog", "../a, b/Dog/new.png": "dog"}
     del expected["dog/0.png"]
     assert labels_in(dataset) == expected | {"../moved.png": "-1"}
-    assert dataset.train.names[dataset.train.picked].tolist() == ["../a, b/Dog/new.png"]
+    assert dataset.train.names[dataset.train.train_only].tolist() == ["../a, b/Dog/new.png"]
     assert [dataset.class_names[each] for each in dataset.new_classes] == ["-1"]
-    assert dataset.ledger.counts() == {"training": {"discarded": 2}}
+    assert dataset.exclusions.counts() == {"training": {"discarded": 2}}
     assert labels_in(read("pets", 'r.csv,"a, b"'))["../a, b/fox/1.png"] == "fox"
 
 
@@ -85,7 +85,7 @@ def test_a_test_picture_stays_one_and_added_pictures_only_train(tmp_path):
     review(tmp_path / "r.csv", {"pets/test/cat/13.png": "dog"})
     dataset = read("pets", "more,r.csv", "folder")
     assert labels_in(dataset, "test")["test/cat/13.png"] == "dog" and len(dataset.test) == 4
-    assert dataset.train.picked.sum() == 30
+    assert dataset.train.train_only.sum() == 30
     assert set(dataset.holdout.names) == set(read("pets", "", "folder").holdout.names)
 
 
@@ -108,7 +108,7 @@ def test_inspection_learns_what_was_reviewed_as_ok_and_no_defect(tmp_path):
     review(tmp_path / "r.csv", {"a.png": "ok", "b.png": "defective", "line/0.png": "crack"})
     dataset = read("line", "r.csv", "inspect")
     assert labels_in(dataset) == dict.fromkeys([f"{n}.png" for n in (*"12345", "../a")], "line")
-    assert dataset.ledger.counts() == {"training": {"defective": 2}}
+    assert dataset.exclusions.counts() == {"training": {"defective": 2}}
 
 
 def test_what_cannot_be_added_is_named(pets, tmp_path):
@@ -134,8 +134,8 @@ def test_doubtful_additions_leave_the_false_alarm_rate_as_stated():
     centres = np.array([x[labels == each].mean(0) for each in range(3)])
     farthest = 400 + np.argsort(np.linalg.norm(x - centres[labels], axis=1)[400:])[-150:]
     rows, shares = np.r_[:400, farthest], []
-    for picked in (rows >= 400, rows < 0):
-        samples = Samples(Images(np.float32(x[rows])), labels[rows], picked=picked)
+    for train_only in (rows >= 400, rows < 0):
+        samples = Samples(Images(np.float32(x[rows])), labels[rows], train_only=train_only)
         dataset = load_dataset(config, Source({"train": samples}.get, reader=Vectors((48,))))
         scorer = build_scorer(description := Description(config, [0, 1, 2], dataset.reader))
         scorer.fit(dataset, config, scorer.encoder.for_samples(32))

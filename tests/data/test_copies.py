@@ -63,7 +63,7 @@ def test_distinct_screws_on_one_background_are_no_copies():
         )
         ImageDraw.Draw(picture).line([*(centre - half), *(centre + half)], 60, 12)
         screws.append(np.asarray(picture.resize((64, 64))) + rng.integers(0, 6, (64, 64), np.uint8))
-    assert not dataset_of(screws, [0] * 150).ledger
+    assert not dataset_of(screws, [0] * 150).exclusions
 
 
 @pytest.mark.parametrize("frames", [3, 17, 60])
@@ -87,8 +87,8 @@ def test_mirrored_turned_and_brightened_copies_are_copies_and_are_listed(tmp_pat
         for k, change in changes.items()
     }
     dataset = load_dataset(solved(save_pictures(tmp_path, pictures)))
-    assert len(set(dataset.train.groups)) == 30 and len(dataset.ledger) == 120
-    assert all(each.path.split("_")[0] == each.same_as.split("_")[0] for each in dataset.ledger)
+    assert len(set(dataset.train.groups)) == 30 and len(dataset.exclusions) == 120
+    assert all(each.path.split("_")[0] == each.same_as.split("_")[0] for each in dataset.exclusions)
 
 
 def groups_in(folder, names, layout="auto"):
@@ -115,7 +115,7 @@ def test_a_test_image_of_a_training_patient_is_set_aside(tmp_path):
     names = [f"train/{n % 2}/p{n // 2}/{n}.png" for n in range(40)]
     dataset = groups_in(tmp_path, [*names, "test/0/p3/x.png", "test/0/p99/y.png"])
     assert dataset.test.names.tolist() == ["test/0/p99/y.png"]
-    assert [each[:3] for each in dataset.ledger] == [("test/0/p3/x.png", "test", "same group")]
+    assert [each[:3] for each in dataset.exclusions] == [("test/0/p3/x.png", "test", "same group")]
 
 
 def test_dicom_patients_are_groups(tmp_path, capsys):
@@ -155,7 +155,7 @@ def test_what_is_trained_on_is_left_out_of_the_other_splits_and_counted(method):
     }
     dataset = load_dataset(tiny({"method": method}), array_source(arrays))
     np.testing.assert_array_equal(dataset.test.images[:], pixels[70:])
-    assert dataset.ledger.counts()["test"] == {"seen": 6}
+    assert dataset.exclusions.counts()["test"] == {"seen": 6}
     assert len(set(dataset.holdout.groups) & set(dataset.train.groups)) == 4 * (method == "solved")
     unlabelled = load_dataset(tiny({"method": method}), array_source(arrays | {"val_labels": None}))
     np.testing.assert_array_equal(unlabelled.ordinary.images[:], pixels[50:70])

@@ -23,7 +23,7 @@ from turing_jax import TuringError
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Images
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.network import EARLY_OUTPUTS, Network
 from turing_jax.heads.scorer import Description
 from turing_jax.runtime.devices import local_mesh
@@ -112,8 +112,8 @@ def test_a_resnet_in_steps_is_the_whole_one():
     config = tiny(settings | {"exits.positions": "0,3,6", "exits.grid": 1})
     description = Description(config, [*range(5)], Pictures((8, 8, 3)), (0.5,), (0.1,))
     network, images = Network(description.build_method(), description), Images(noise(12, (8, 8, 3)))
-    logits = Pass(network, ["exit_logits"], 12, local_mesh(1))(images)["exit_logits"]
-    found = Pass(network.leaving_early(1.0), EARLY_OUTPUTS, 1, local_mesh(1))(images)
+    logits = BatchedForward(network, ["exit_logits"], 12, local_mesh(1))(images)["exit_logits"]
+    found = BatchedForward(network.leaving_early(1.0), EARLY_OUTPUTS, 1, local_mesh(1))(images)
     np.testing.assert_allclose(found["confidence"], softmax(logits, -1).max((1, 2)), atol=1e-5)
     stem, first, later = 9 * 3 * 4 * 64, 2 * 9 * 4 * 4 * 64, (9 * 4 * 8 + 9 * 8 * 8 + 4 * 8) * 16
     assert network.method.backbone.work()[:4] == [stem, first, first, later]

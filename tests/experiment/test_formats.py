@@ -31,7 +31,7 @@ from turing_jax.runtime.storage import write_json
 from turing_jax.serialization import spec
 from turing_jax.serialization.legacy.models import completed
 from turing_jax.serialization.legacy.runs import dataset_by_format
-from turing_jax.serialization.saved_model import load_contents
+from turing_jax.serialization.saved_model import load_state
 from turing_jax.training.checkpoints import Checkpoints
 
 
@@ -111,7 +111,7 @@ def test_a_duq_model_of_version_1_keeps_its_energy(tmp_path):
     expected, trained = arrays_in(tmp_path / "scores.npz"), snapshot(tmp_path / "checkpoints")
     experiment.run(tiny({"method": "duq"}), tmp_path)
     assert snapshot(tmp_path / "checkpoints") == trained
-    kernels = np.exp(np.float64(load_contents(tmp_path).scorer(digits()[0])["logits"]))
+    kernels = np.exp(np.float64(load_state(tmp_path).scorer(digits()[0])["logits"]))
     refitted = arrays_in(tmp_path / "scores.npz")
     for scores, odds in ((expected, kernels), (refitted, kernels / (1 - kernels))):
         np.testing.assert_allclose(scores["test/energy"], -np.log(odds.sum(-1)), atol=1e-3)

@@ -9,7 +9,7 @@ import turing_jax
 from tests.helpers import digits, tiny
 from turing_jax import TuringError, experiment
 from turing_jax.data.dataset import load_dataset
-from turing_jax.serialization.saved_model import load_contents
+from turing_jax.serialization.saved_model import load_state
 
 
 def test_an_ensemble_of_finished_runs(tmp_path, tiny_run):
@@ -17,7 +17,7 @@ def test_an_ensemble_of_finished_runs(tmp_path, tiny_run):
     configs = [tiny({"method": "dnn", "seed": seed, "data.holdout": 0.4}) for seed in (0, 1)]
     for config, path in zip(configs, members, strict=True):
         experiment.run(config, path)
-        probabilities.append(softmax(load_contents(path).scorer(digits()[0])["logits"], axis=-1))
+        probabilities.append(softmax(load_state(path).scorer(digits()[0])["logits"], axis=-1))
     settings = {"method": "ensemble", "ensemble.members": members, "data.holdout": 0.4}
     figures = experiment.run(tiny(settings), tmp_path / "both")
     found = turing_jax.load(tmp_path / "both").scores(digits()[0])["ensemble"]

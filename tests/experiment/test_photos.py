@@ -13,7 +13,7 @@ import turing_jax
 from tests.helpers import arrays_in, digits, noise, save_digits
 from turing_jax import TuringError, experiment
 from turing_jax.config import load_config, override
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 
 NAMES = {0: "zero", 1: "one", 4: "four"}
 
@@ -76,9 +76,9 @@ def test_new_pictures_cost_only_their_own_embedding(root, small_vit, tmp_path, m
     assert alone["left_out"] and alone["images"]["test"] == 300 and alone["accuracy"] > 0.95
     assert "left-out figures" in (tmp_path / "run/report.html").read_text()
 
-    embedded, batches = {}, Pass.batches
+    embedded, batches = {}, BatchedForward.batches
     monkeypatch.setattr(
-        Pass,
+        BatchedForward,
         "batches",
         lambda self, x, label="": embedded.update({label: len(x)}) or batches(self, x, label),
     )

@@ -89,11 +89,11 @@ def test_marks_and_boxes_by_hand():
     assert boxes(marked(heat, False, 2), heat).shape == (0, 4)
 
 
-def pixel_figures(heats, truths):
+def pixel_metrics(heats, truths):
     counts = PixelCounts(np.min(heats), np.max(heats))
     for heat, truth in zip(heats, truths, strict=True):
         counts.add(heat, truth)
-    return counts.figures()
+    return counts.metrics()
 
 
 @pytest.mark.parametrize("scale", [1, 1000])
@@ -103,7 +103,7 @@ def test_aupro_by_hand(scale):
     mixed = np.float32(truth)
     mixed[50:52, 50:52] = -1
     maps = np.float32(truth), np.ones((100, 100)), mixed
-    found = [pixel_figures([scale * each], [truth])["aupro"] for each in maps]
+    found = [pixel_metrics([scale * each], [truth])["aupro"] for each in maps]
     assert found == pytest.approx([1, 0.15, 0.5])
 
 
@@ -111,6 +111,6 @@ def test_pixel_figures_are_scikit_learns():
     rng = np.random.default_rng(0)
     truths = rng.random((3, 40, 40)) < [[[0.0]], [[0.1]], [[0.3]]]
     heats = rng.normal(truths, 1)
-    found, flat = pixel_figures(heats, truths), (truths.ravel(), heats.ravel())
+    found, flat = pixel_metrics(heats, truths), (truths.ravel(), heats.ravel())
     assert found["auroc"] == pytest.approx(roc_auc_score(*flat), abs=1e-4)
     assert found["average_precision"] == pytest.approx(average_precision_score(*flat), abs=1e-3)

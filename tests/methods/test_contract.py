@@ -102,7 +102,7 @@ def assert_same_scores(run, found, expected):
 
 
 def test_it_learns(run):
-    assert run.figures["accuracy"] > 0.9
+    assert run.metrics["accuracy"] > 0.9
     assert (
         (run.model.predict(run.x).prediction == digits()[1]).mean()
         == run.evaluated["accuracy"]
@@ -127,12 +127,12 @@ def test_every_score_is_higher_on_unseen_digits(run):
 def test_scores_and_id_survive_saving_and_loading(run, tmp_path):
     run.model.save(tmp_path)
     again = turing_jax.load(tmp_path, batch_size=8)
-    assert again.id == run.model.id == run.figures["model"] == replace(again, saved_id="").id
+    assert again.id == run.model.id == run.metrics["model"] == replace(again, saved_id="").id
     jax.tree.map(
         np.testing.assert_array_equal, get_arrays(again.scorer), get_arrays(run.model.scorer)
     )
     stored = arrays_in(run.folder / "run/scores.npz")
-    if not run.figures["left_out"]:
+    if not run.metrics["left_out"]:
         assert_same_scores(run, run.scores, {name: stored[f"test/{name}"] for name in run.scores})
 
 

@@ -6,7 +6,7 @@ from flax import nnx
 
 import turing_jax
 from tests.helpers import ROOT, tiny
-from turing_jax.heads.scorer import Panel
+from turing_jax.heads.scorer import DetectorSet
 from turing_jax.methods import METHODS
 from turing_jax.methods.base import Blueprint
 from turing_jax.models.state import Arrays, declared_keys, get_arrays, restore, stored_as
@@ -21,7 +21,7 @@ def undeclared(module):
         (kind.__name__, attribute)
         for kind, attribute in steps
         # The keys of these two are given as text, and are no attributes in the source.
-        if kind.__module__.startswith("turing_jax.") and not issubclass(kind, Arrays | Panel)
+        if kind.__module__.startswith("turing_jax.") and not issubclass(kind, Arrays | DetectorSet)
         if attribute not in declared_keys(kind)
     ]
 

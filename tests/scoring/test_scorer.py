@@ -7,15 +7,15 @@ import turing_jax
 from tests.helpers import arrays_in, digits, noise, tiny
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.samples import Images
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.models.layers import normalise
 from turing_jax.runtime.devices import make_mesh
-from turing_jax.serialization.saved_model import load_contents
+from turing_jax.serialization.saved_model import load_state
 
 
 def test_any_number_of_images_comes_back_in_order_from_one_compilation(tiny_run):
-    scorer, pixels = load_contents(tiny_run).scorer.head, digits()[0][:103]
-    run = Pass(scorer, ("logits",), 32, make_mesh(jax.devices()[:4]))
+    scorer, pixels = load_state(tiny_run).scorer.head, digits()[0][:103]
+    run = BatchedForward(scorer, ("logits",), 32, make_mesh(jax.devices()[:4]))
     expected = scorer.method(normalise(pixels, scorer.mean, scorer.std)).logits
     np.testing.assert_allclose(run(Images(pixels))["logits"], expected, atol=1e-4)
     np.testing.assert_allclose(run(Images(pixels[:1]))["logits"], expected[:1], atol=1e-4)
@@ -23,7 +23,7 @@ def test_any_number_of_images_comes_back_in_order_from_one_compilation(tiny_run)
 
 
 def test_the_saved_covariance_counts_each_training_image_once(tiny_run):
-    scorer, pixels = load_contents(tiny_run).scorer.head, load_dataset(tiny()).train.images[:]
+    scorer, pixels = load_state(tiny_run).scorer.head, load_dataset(tiny()).train.images[:]
     assert len(pixels) % tiny().eval.batch_size
     outputs = scorer.method(normalise(pixels, scorer.mean, scorer.std))
     phi = np.float64(outputs.heads[0].random_features)

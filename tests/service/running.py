@@ -15,7 +15,7 @@ from tests.helpers import TURING, start
 from turing_jax import http
 from turing_jax.review import decision_log
 from turing_jax.review.app import create_app as review_app
-from turing_jax.review.queue import Pile
+from turing_jax.review.queue import ReviewQueue
 from turing_jax.runtime.listening import Access
 from turing_jax.serve import app
 from turing_jax.serve.service import Service, Settings
@@ -66,8 +66,8 @@ def serving(model, ready=True, **settings):
 def reviewing(model, paths, table, access=None, doubts=None):
     model = model if isinstance(model, turing_jax.Model) else turing_jax.load(model)
     with decision_log.opened(table) as log:
-        pile = Pile(model, list(map(str, paths)), None, doubts or {})
-        with hosted(review_app(pile, log, access or Access())) as client:
+        queue = ReviewQueue(model, list(map(str, paths)), None, doubts or {})
+        with hosted(review_app(queue, log, access or Access())) as client:
             yield client
 
 

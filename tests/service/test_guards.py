@@ -78,18 +78,18 @@ def test_the_server_wants_its_token_for_all_but_probes_and_docs(model):
 
 def test_the_page_swaps_its_token_for_a_cookie(model, one_picture):
     with reviewing(model, *one_picture, Access('a;"b')) as client:
-        for path in ("/", "/api/pile", "/training/0", "/?token=a"):
+        for path in ("/", "/api/queue", "/training/0", "/?token=a"):
             assert client.get(path).status_code == 401
         first = client.get("/", params={"token": 'a;"b'})
         assert first.status_code == 303 and "HttpOnly" in first.headers["set-cookie"]
-        assert client.get("/api/pile").is_success
-        assert client.get("/api/pile", headers={"host": "rebound.test"}).status_code == 403
+        assert client.get("/api/queue").is_success
+        assert client.get("/api/queue", headers={"host": "rebound.test"}).status_code == 403
 
 
 def test_a_foreign_host_or_origin_is_refused(model, one_picture):
     named = Access(hosts=("bench.lab",))
     with reviewing(model, *one_picture, named) as page, serving(model, access=named) as server:
-        for client, path in ((page, "/api/pile"), (server, "/model")):
+        for client, path in ((page, "/api/queue"), (server, "/model")):
             for host in (
                 "rebound.test",
                 "localhost.rebound.test:80",

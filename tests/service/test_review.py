@@ -35,7 +35,7 @@ def folder(tmp_path):
 
 def cards_of(client):
     return {
-        card["name"].rpartition("/")[2]: card for card in client.get("/api/pile").json()["cards"]
+        card["name"].rpartition("/")[2]: card for card in client.get("/api/queue").json()["cards"]
     }
 
 
@@ -116,7 +116,9 @@ def test_decisions_follow_the_content_and_nothing_else_in_the_table_is_lost(mode
     (folder / ODD_NAMES[0]).rename(folder / "renamed.png")
     (folder / ODD_NAMES[1]).unlink()
     with reviewing(model, [folder], table) as client:
-        assert cards_of(client)["renamed.png"]["key"] in client.get("/api/pile").json()["decisions"]
+        assert (
+            cards_of(client)["renamed.png"]["key"] in client.get("/api/queue").json()["decisions"]
+        )
         client.post("/api/decisions", json={three["key"]: None})
     kept = [(row["path"], row["label"], row["note"]) for row in rows_in(table)]
     assert kept == [("../50%.png", "Glass", "mine"), ("../a#1.png", "Glass", "mine")]
@@ -136,7 +138,7 @@ def test_a_change_that_fails_changes_nothing(model, folder, monkeypatch):
         assert client.post("/api/decisions", json=both).status_code == 404
         monkeypatch.setattr("os.fsync", full)
         assert "No space left" in label(client, other, "b").json()["detail"]
-        assert list(client.get("/api/pile").json()["decisions"]) == [card["key"]]
+        assert list(client.get("/api/queue").json()["decisions"]) == [card["key"]]
     assert table.read_bytes() == before
 
 
@@ -168,7 +170,7 @@ def test_an_inspection_shows_maps_and_speaks_of_defects(tmp_path):
         turing_jax.load(fixture, batch_size=1), [tmp_path], tmp_path / "r.csv"
     ) as client:
         cards = cards_of(client)
-        assert client.get("/api/pile").json()["classes"] == ["ok", "defective"]
+        assert client.get("/api/queue").json()["classes"] == ["ok", "defective"]
         drawn = picture(client, f"/pictures/map/{cards['1.png']['key']}").astype(int)
     assert [cards[f"{at}.png"]["label"] for at in (0, 1)] == expected["prediction"].tolist()
     red, _, blue = drawn[np.unravel_index(expected["maps"][1].argmax(), drawn.shape[:2])]

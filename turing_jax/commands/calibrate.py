@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     output = local_path(flags.output)
     tune(device_per_core=True)
-    from turing_jax.data.samples import Ledger
+    from turing_jax.data.samples import ExclusionLog
     from turing_jax.deploy.model import load
     from turing_jax.serialization.saved_model import check_target, model_folder
 
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
         raise TuringError("--output is the old model; choose another folder")
     check_target(output)
     listed = Path(f"{output.resolve()}.set_aside.csv")
-    if not may_replace(listed, as_csv(Ledger().table())):
+    if not may_replace(listed, as_csv(ExclusionLog().table())):
         raise TuringError(f"{listed} is not a list of ours; move it away, or choose another folder")
     site = load(flags.model).calibrate(flags.images if flags.images[1:] else flags.images[0])
     site.save(output)

@@ -34,5 +34,5 @@ def main(arguments: list[str]) -> None:
         for each in ([text] if local_path(text).exists() else items(text))
     ]
     model = load(flags.model)
-    figures = model.evaluate(flags.images, ood=strays, output=output, against=flags.against)
-    print(f"{summary(figures)}\n\nReport: {output / 'report.html'}")
+    metrics = model.evaluate(flags.images, ood=strays, output=output, against=flags.against)
+    print(f"{summary(metrics)}\n\nReport: {output / 'report.html'}")

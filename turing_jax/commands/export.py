@@ -38,8 +38,8 @@ def main(arguments: list[str]) -> None:
         from turing_jax.experiment.rescoring import export_int8
         from turing_jax.report.summary import summary
 
-        figures = export_int8(flags.model, flags.output, flags.false_alarm_rate, **options)
-        print(f"In int8:\n\n{summary(figures)}\n")
+        metrics = export_int8(flags.model, flags.output, flags.false_alarm_rate, **options)
+        print(f"In int8:\n\n{summary(metrics)}\n")
     else:
         model.export(flags.output, flags.false_alarm_rate, **options)
     taken = graph_input(model.description.reader, flags.any_size)

@@ -38,16 +38,16 @@ def main(arguments: list[str]) -> None:
     from turing_jax.http import run, server_for
     from turing_jax.review import decision_log
     from turing_jax.review.app import create_app
-    from turing_jax.review.queue import Pile, doubtful_labels
+    from turing_jax.review.queue import ReviewQueue, doubtful_labels
 
     model, table = load(flags.model), local_path(flags.output)
     check_output(table, model.home)
     doubts = {} if flags.pictures else doubtful_labels(model)
     with decision_log.opened(table) as log:
-        pile = Pile(model, flags.pictures or list(doubts), flags.false_alarm_rate, doubts)
-        server = server_for(create_app(pile, log, allowed))
+        queue = ReviewQueue(model, flags.pictures or list(doubts), flags.false_alarm_rate, doubts)
+        server = server_for(create_app(queue, log, allowed))
         address = address_of(listener) + "/" + "?token=TOKEN" * bool(allowed.token)
-        note(f"Open {address} to review {len(pile.cards):,} pictures. Ctrl-C ends it.")
+        note(f"Open {address} to review {len(queue.items):,} pictures. Ctrl-C ends it.")
         run(server, listener)
         if decided := len(log.rows()):
             note(

@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     from turing_jax.experiment.rescoring import score_checkpoint
     from turing_jax.report.summary import summary
 
-    figures, folder = score_checkpoint(
+    metrics, folder = score_checkpoint(
         flags.run, flags.output, settings, epoch=flags.epoch, step=flags.step
     )
-    print(f"{summary(figures)}\n\nReport: {folder / 'report.html'}")
+    print(f"{summary(metrics)}\n\nReport: {folder / 'report.html'}")

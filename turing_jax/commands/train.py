@@ -109,6 +109,6 @@ def start(flags: argparse.Namespace, settings: dict[str, str]) -> None:
     from turing_jax import experiment
     from turing_jax.report.summary import summary
 
-    figures = experiment.run(config, workdir)
+    metrics = experiment.run(config, workdir)
     if is_writer():
-        print(f"{summary(figures)}\n\nReport: {workdir / 'report.html'}")
+        print(f"{summary(metrics)}\n\nReport: {workdir / 'report.html'}")

@@ -13,7 +13,7 @@ from turing_jax.data.discovery.manifest import Hints, Listing
 from turing_jax.data.discovery.reviews import is_review_table
 from turing_jax.data.groups import choose_grouper
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.data.samples import Ledger, Samples
+from turing_jax.data.samples import ExclusionLog, Samples
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import local_path
@@ -49,7 +49,7 @@ def _listing(name: str, classes: list[str], hints: Hints) -> Listing:
 def _spelt_as(samples: Samples, classes: list[str]) -> Samples:
     labels = samples.labels.tolist()
     known = spelt_any_way(labels, classes)
-    return samples.but(labels=np.array([known.get(label, label) for label in labels], str))
+    return samples.replace(labels=np.array([known.get(label, label) for label in labels], str))
 
 
 def _grouping(first: Samples, config: Config) -> Callable[[Samples], Samples]:
@@ -62,13 +62,13 @@ def _grouping(first: Samples, config: Config) -> Callable[[Samples], Samples]:
         labels = [] if samples.labels is None else samples.labels.tolist()
         classes.extend(sorted(set(labels) - set(classes)))
         known = class_indices(labels, classes, spelt_exactly) if labels else None
-        return samples.but(labels=known).completed()
+        return samples.replace(labels=known).completed()
 
     grouper = choose_grouper(indexed(first), classes)
 
     def grouped(samples: Samples) -> Samples:
         choices = zip(samples.groups, grouper(indexed(samples)), strict=True)
-        return samples.but(groups=np.array([given or guess for given, guess in choices], str))
+        return samples.replace(groups=np.array([given or guess for given, guess in choices], str))
 
     return grouped
 
@@ -76,8 +76,8 @@ def _grouping(first: Samples, config: Config) -> Callable[[Samples], Samples]:
 def _relabelled(part: Samples, later: Samples) -> Samples:
     label_of = dict(zip(later.hashes.tolist(), later.labels.tolist(), strict=True))
     labels = list(map(label_of.get, part.hashes.tolist(), part.labels.tolist()))
-    vouched = part.vouched | np.isin(part.hashes, later.hashes[later.vouched])
-    return part.but(labels=np.array(labels, str), vouched=vouched)
+    reviewed = part.reviewed | np.isin(part.hashes, later.hashes[later.reviewed])
+    return part.replace(labels=np.array(labels, str), reviewed=reviewed)
 
 
 def _joined(parts: Splits, later: Samples) -> Splits:
@@ -88,22 +88,22 @@ def _joined(parts: Splits, later: Samples) -> Splits:
     note(f"  {new.sum()} are new, and {(~new).sum()} were there already and take these labels")
     root, home = parts["train"].root.resolve(), later.root.resolve()  # type: ignore[union-attr]
     names = np.array([os.path.relpath(home / name, root) for name in later.names])
-    later = later.but(names=names, picked=np.ones(len(later), bool))
+    later = later.replace(names=names, train_only=np.ones(len(later), bool))
     return parts | {"train": parts["train"] + later.select(new)}
 
 
 def _without(
-    parts: Splits, unwanted: Callable[..., np.ndarray], why: str, ledger: Ledger
+    parts: Splits, unwanted: Callable[..., np.ndarray], why: str, exclusions: ExclusionLog
 ) -> Splits:
     where = {"train": "training", "val": "validation", "test": "test"}
-    return {r: ledger.without(p, unwanted(r, p), where[r], why) for r, p in parts.items()}
+    return {r: exclusions.without(p, unwanted(r, p), where[r], why) for r, p in parts.items()}
 
 
 def with_additions(
     parts: Splits,
     config: Config,
     reader: Preprocessing,
-    ledger: Ledger,
+    exclusions: ExclusionLog,
     defects_among: Callable[[Samples, str], np.ndarray],
 ) -> Splits:
     """`parts` have their labels as names. `defects_among` marks what the model must not learn."""
@@ -114,26 +114,29 @@ def with_additions(
     grouped = _grouping(train + val if val and val.labels is not None else train, config)
     for role, part in parts.items():
         marks = np.zeros(len(part), bool)
-        part = grouped(part).but(vouched=marks, picked=marks)
+        part = grouped(part).replace(reviewed=marks, train_only=marks)
         parts[role] = part if part.labels is None else _spelt_as(part, classes)
     for name in next(csv.reader([config.data.add], skipinitialspace=True)):
         listing = _listing(name, classes, hints)
         if gone := Listing({"train": listing.discarded}).read("train", reader):
             parts = _without(
-                parts, lambda _, part, g=gone: np.isin(part.hashes, g.hashes), "discarded", ledger
+                parts,
+                lambda _, part, g=gone: np.isin(part.hashes, g.hashes),
+                "discarded",
+                exclusions,
             )
         if later := listing.read("train", reader, cached=True):
             later = _spelt_as(_spelt_as(grouped(later), first), classes)
-            later = later.but(vouched=np.full(len(later), is_review_table(local_path(name))))
+            later = later.replace(reviewed=np.full(len(later), is_review_table(local_path(name))))
             parts, classes = _joined(parts, later), sorted({*classes, *later.labels.tolist()})
     parts = _without(
         parts,
         lambda role, part: defects_among(part, first[0]) & (role != "test"),
         "defective",
-        ledger,
+        exclusions,
     )
     if not len(parts["train"]):
         raise TuringError("no training image is left once those that were reviewed are left out")
     for role, part in parts.items():  # a group of its own, so that none is guessed from these names
-        parts[role] = part.but(groups=np.where(part.groups == "", part.names, part.groups))
+        parts[role] = part.replace(groups=np.where(part.groups == "", part.names, part.groups))
     return {role: part for role, part in parts.items() if len(part)}

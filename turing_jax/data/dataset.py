@@ -44,7 +44,7 @@ from turing_jax.data.ood import (
     shifted,
 )
 from turing_jax.data.readers import Pictures, Vectors, holds_features
-from turing_jax.data.samples import ClassName, Images, Ledger, Samples, Source
+from turing_jax.data.samples import ClassName, ExclusionLog, Images, Samples, Source
 from turing_jax.data.splits import Dataset, Parts, Split, Splitter, divided
 from turing_jax.errors import TuringError, suggestion
 from turing_jax.grouping import limit
@@ -105,26 +105,28 @@ def _indexed(
         if len(known) > 1 and (odd := set(part.labels[places == UNKNOWN].tolist())):
             raise TuringError(f"the {role} images have a class {min(odd)!r} that training lacks")
         labels = np.where(places == UNKNOWN, -1, index[places.clip(0)])
-        found[role] = part.but(labels=labels, kinds=part.labels)
+        found[role] = part.replace(labels=labels, given_labels=part.labels)
     return found, [names[at] for at in kept]
 
 
 def _with_named_groups(part: Samples, pattern: str) -> Samples:
     if part.names is None:
         raise TuringError("data.groups reads file names, and these images have none")
-    part = part.but(groups=matched(part.names, pattern))
-    if len(odd := part.names[(part.groups == "") & ~part.completed().vouched]):
+    part = part.replace(groups=matched(part.names, pattern))
+    if len(odd := part.names[(part.groups == "") & ~part.completed().reviewed]):
         raise TuringError(f"data.groups does not match {odd[0]}")
     return part
 
 
 def _new_classes(train: Samples) -> tuple[Samples, tuple[int, ...]]:
     """A class that was only added must calibrate on what it has, or it would often be flagged."""
-    if unused := np.sum(train.picked & (train.labels < 0)):
+    if unused := np.sum(train.train_only & (train.labels < 0)):
         message = f"{unused} added images are not trained on, since data.classes lacks their class"
         warnings.warn(message, stacklevel=3)
-    new = np.setdiff1d(train.labels[train.picked], np.r_[train.labels[~train.picked], -1])
-    return train.but(picked=train.picked & ~np.isin(train.labels, new)), tuple(new.tolist())
+    new = np.setdiff1d(train.labels[train.train_only], np.r_[train.labels[~train.train_only], -1])
+    return train.replace(train_only=train.train_only & ~np.isin(train.labels, new)), tuple(
+        new.tolist()
+    )
 
 
 def read_parts(
@@ -134,7 +136,7 @@ def read_parts(
     rules: Rules = NEW_RULES,
 ) -> Parts:
     """Read `data.name`, or what is `given`. Without a `reader`, one is made with these `rules`."""
-    data, kind, ledger = config.data, kind_of(config), Ledger()
+    data, kind, exclusions = config.data, kind_of(config), ExclusionLog()
 
     def make_reader(survey: Survey, listed: bool) -> Pictures:
         return reader or kind.reader(config, survey, rules, listed)
@@ -142,15 +144,17 @@ def read_parts(
     source = _open(config, given, make_reader, rules)
     splits = {role: found for role in SPLITS if (found := source.read(role))}
     if (train := splits.get("train")) and train.labels is None and 1 in kind.classes:
-        splits["train"] = train = train.but(labels=np.full(len(train), _only_class(train)))
+        splits["train"] = train = train.replace(labels=np.full(len(train), _only_class(train)))
     if not train or train.labels is None:
         raise TuringError(f"{data.name} has no training images with labels")
     if data.add:
-        splits = with_additions(splits, config, source.reader, ledger, kind.defects_among)
+        splits = with_additions(splits, config, source.reader, exclusions, kind.defects_among)
     if (own := source.reader) is None:  # arrays, which are resized as they are used
         *size, channels = train.images.image_shape
         own = make_reader(Survey(np.array([size]), channels), listed=False)
-        splits = {role: p.but(images=Images(p.images.pixels, own)) for role, p in splits.items()}
+        splits = {
+            role: p.replace(images=Images(p.images.pixels, own)) for role, p in splits.items()
+        }
     if data.groups:
         splits = {role: _with_named_groups(part, data.groups) for role, part in splits.items()}
     if "test" in splits and splits["test"].labels is None:
@@ -173,7 +177,7 @@ def read_parts(
         test=splits["test"] if "test" in labelled else None,
         ordinary=nothing if "val" in labelled else val,
         new_classes=new_classes,
-        ledger=ledger,
+        exclusions=exclusions,
         published=given is None and is_published(data.name),
         stratified=given is not None or is_listed(data.name),
     )
@@ -206,13 +210,18 @@ def _generated(config: Config, dataset: Dataset) -> Iterator[OodPart]:
 
 def load_ood(config: Config, dataset: Dataset) -> dict[str, list[OodPart]]:
     """Open every OOD set, so that a missing one is found before training."""
-    data, kind, reader, ledger = config.data, kind_of(config), dataset.reader, dataset.ledger
+    data, kind, reader, exclusions = (
+        config.data,
+        kind_of(config),
+        dataset.reader,
+        dataset.exclusions,
+    )
     sets = {GENERATED: list(_generated(config, dataset))} if data.shifts else {}
     lists = openood.ood_lists(Path(data.name).expanduser()) if is_openood(data.name) else {}
     for name, path in lists.items():
         listing = openood.read_ood_list(path).limited(0, data.test_limit)
         parts = [OodPart("", cast(Samples, listing.read("test", cast(Pictures, reader))))]
-        sets[name] = fresh_parts(parts, name, dataset.seen.exact_only(), reader, ledger)
+        sets[name] = fresh_parts(parts, name, dataset.seen.exact_only(), reader, exclusions)
     names = [name for name in items(data.ood) if name not in lists]
     if len(dataset.class_names) == 1 and len(dataset.unseen) and UNSEEN not in names:
         names.append(UNSEEN)
@@ -223,6 +232,6 @@ def load_ood(config: Config, dataset: Dataset) -> dict[str, list[OodPart]]:
                 raise TuringError(f"data.ood: {name} holds no images")
             same_task = {data.name, name} <= ORGAN_SETS and not data.classes
             samples = part.samples.select(limit(len(part.samples), data.test_limit))
-            parts.append(OodPart(part.name, samples if same_task else samples.but(labels=None)))
-        sets[key] = fresh_parts(parts, key, kind.among_strays(dataset.seen), reader, ledger)
+            parts.append(OodPart(part.name, samples if same_task else samples.replace(labels=None)))
+        sets[key] = fresh_parts(parts, key, kind.among_strays(dataset.seen), reader, exclusions)
     return {name: list(map(kind.with_truth, parts)) for name, parts in sets.items()}

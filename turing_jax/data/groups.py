@@ -12,7 +12,7 @@ from turing_jax.data.discovery.files import role_of
 from turing_jax.data.duplicates import near_copies
 from turing_jax.data.images.decode import FRAME
 from turing_jax.data.readers import Reader
-from turing_jax.data.samples import Ledger, Samples
+from turing_jax.data.samples import ExclusionLog, Samples
 from turing_jax.grouping import Grouping, firsts, grouped_by, merged
 from turing_jax.runtime.process import note
 
@@ -90,13 +90,13 @@ def identified(
         near[rows] = rows[search(view, labels, reader.farthest(view, labels))]
         alike = merged(alike, near)
     copies = grouped_by(zip(alike.tolist(), samples.labels.tolist(), strict=True))
-    return samples.but(sketches=sketches, copies=copies, groups=merged(copies, groups)), alike
+    return samples.replace(sketches=sketches, copies=copies, groups=merged(copies, groups)), alike
 
 
-def list_copies(samples: Samples, ledger: Ledger, where: str) -> None:
+def list_copies(samples: Samples, exclusions: ExclusionLog, where: str) -> None:
     first = grouped_by(samples.copies.tolist())
     later = first != np.arange(len(samples))
-    ledger.add(samples.names[later], where, "copy", samples.names[first[later]])
+    exclusions.add(samples.names[later], where, "copy", samples.names[first[later]])
 
 
 def contradicted(samples: Samples, alike: Grouping) -> np.ndarray:
@@ -118,7 +118,7 @@ def contradicted(samples: Samples, alike: Grouping) -> np.ndarray:
     return np.isin(samples.copies, samples.copies[found])
 
 
-class Seen(NamedTuple):
+class Fingerprints(NamedTuple):
     """Of all that has fitted or calibrated a model. They hold no names, and no pictures."""
 
     hashes: np.ndarray = np.empty(0, np.int64)
@@ -127,22 +127,22 @@ class Seen(NamedTuple):
     labels: np.ndarray = np.empty(0, np.int64)
 
     @classmethod
-    def of(cls, samples: Samples) -> "Seen":
+    def of(cls, samples: Samples) -> "Fingerprints":
         rows = firsts(samples.hashes)
         if samples.sketches is None:
             return cls(samples.hashes[rows])
         return cls(samples.hashes[rows], samples.sketches[rows], samples.labels[rows])
 
-    def exact_only(self) -> "Seen":
+    def exact_only(self) -> "Fingerprints":
         """Without the sketches, so that no near-copy is recognised."""
-        return Seen(self.hashes)
+        return Fingerprints(self.hashes)
 
-    def joined(self, other: "Seen") -> "Seen":
+    def joined(self, other: "Fingerprints") -> "Fingerprints":
         hashes = np.union1d(self.hashes, other.hashes)
         if not (sketched := [each for each in (self, other) if each.sketches.size]):
-            return Seen(hashes)
+            return Fingerprints(hashes)
         _, sketches, labels = zip(*sketched, strict=True)
-        return Seen(hashes, np.concatenate(sketches), np.concatenate(labels))
+        return Fingerprints(hashes, np.concatenate(sketches), np.concatenate(labels))
 
     def holds(self, samples: Samples, reader: Reader) -> np.ndarray:
         """True for each that was seen. A near-copy under another label is another sample."""

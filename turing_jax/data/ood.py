@@ -13,11 +13,11 @@ from PIL import Image, ImageEnhance, ImageFilter
 
 from turing_jax.data.datasets import NAMED, is_folder, is_published
 from turing_jax.data.datasets.public import CORRUPTED, corrupted_parts
-from turing_jax.data.groups import Seen
+from turing_jax.data.groups import Fingerprints
 from turing_jax.data.images.preprocess import Preprocessing, picture_of
 from turing_jax.data.images.rules import NEW_RULES
 from turing_jax.data.readers import Reader
-from turing_jax.data.samples import Images, Ledger, Samples
+from turing_jax.data.samples import ExclusionLog, Images, Samples
 from turing_jax.errors import TuringError
 
 Shift = Callable[[Image.Image, float, np.random.Generator], Image.Image | np.ndarray]
@@ -133,14 +133,14 @@ def open_parts(given: Any, reader: Reader) -> Iterator[OodPart]:
 
 
 def fresh_parts(
-    parts: list[OodPart], name: str, seen: Seen, reader: Reader, ledger: Ledger
+    parts: list[OodPart], name: str, seen: Fingerprints, reader: Reader, exclusions: ExclusionLog
 ) -> list[OodPart]:
     """Less what the model has seen. Near-copies are not sought in a published set."""
     seen, kept = seen.exact_only() if is_published(name) else seen, []
     for part in parts:
-        unlabelled = part.samples.but(labels=None).completed()
+        unlabelled = part.samples.replace(labels=None).completed()
         held = seen.holds(unlabelled, reader)
-        ledger.add(unlabelled.names[held], name, "seen")
+        exclusions.add(unlabelled.names[held], name, "seen")
         kept += [] if held.all() else [OodPart(part.name, part.samples.select(~held))]
     if not kept:
         warnings.warn(f"nothing is left of {name}, so it has no figures", stacklevel=2)

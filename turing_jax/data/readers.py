@@ -59,7 +59,7 @@ class Reader:
         for name, column in {"labels": labels, "groups": groups}.items():
             if column is not None:
                 column = for_each_frame(column, samples.names, len(samples), name)
-                samples = samples.but(**{name: column})
+                samples = samples.replace(**{name: column})
         return samples
 
     def sketches(self, samples: Samples) -> np.ndarray:
@@ -105,7 +105,7 @@ class Pictures(Preprocessing, Reader):
         if is_path(given) and role:
             return self._named(str(given), role)
         samples = Listing({"test": readable(self.inputs(given))}).read("test", self)
-        return samples and samples.but(groups=None)
+        return samples and samples.replace(groups=None)
 
     def _named(self, name: str, role: str) -> Samples | None:
         source = open_source(name, self)
@@ -114,7 +114,7 @@ class Pictures(Preprocessing, Reader):
         named = role != "strays" and found.labels is not None and source.class_names()
         labels = np.array(named)[found.labels] if named else found.labels
         resized = found.sizes is not None
-        return found.but(
+        return found.replace(
             images=Images(found.images.pixels, None if resized else self), labels=labels
         )
 
@@ -254,7 +254,7 @@ class Vectors(Reader):
                 f"in the features, row {wild[0]} holds {largest[wild[0]]:.3g}, over "
                 f"{_MOST_OVER_TYPICAL} times what other rows do; mend it, or leave it out"
             )
-        return samples if all(samples.names) else samples.but(names=None)
+        return samples if all(samples.names) else samples.replace(names=None)
 
     def sketches(self, samples: Samples) -> np.ndarray:
         # A random projection keeps distances well enough for a test this coarse.

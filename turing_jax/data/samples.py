@@ -100,10 +100,10 @@ class Samples:
     patients: Any = None  # from DICOM files; "" for others
     errors: Any = None  # why it could not be read, or ""
     sketches: Any = None  # by which near-copies are found
-    kinds: Any = None  # the labels as given, which for a model of one class name the defects
+    given_labels: Any = None  # which for a model of one class name the kinds of defect
     masks: Any = None  # the file that marks a picture's defect, or ""
-    vouched: Any = None  # whether it was labelled in a review, so that it is never an outlier
-    picked: Any = None  # whether it is no fair sample, so that it trains and does not calibrate
+    reviewed: Any = None  # whether it was labelled in a review, so that it is never an outlier
+    train_only: Any = None  # whether it is no fair sample, so that it trains and does not calibrate
     root: Path | None = None  # where the names start, if they are files
 
     def __len__(self) -> int:
@@ -117,7 +117,7 @@ class Samples:
             b"".join(hashlib.sha256(r.tobytes()).digest()[:8] for r in rows), "<i8"
         )
 
-    def but(self, rows: Any = slice(None), **columns: Any) -> "Samples":
+    def replace(self, rows: Any = slice(None), **columns: Any) -> "Samples":
         """The same content with other columns, so that it is not hashed again."""
         changed = replace(self, **columns)
         if "hashes" in vars(self):
@@ -131,7 +131,7 @@ class Samples:
     def select(self, rows: Any) -> "Samples":
         known = {name: column for name, column in self._columns().items() if column is not None}
         columns = {name: column[rows] for name, column in known.items()}
-        return self.but(rows, images=self.images.select(rows), **columns)
+        return self.replace(rows, images=self.images.select(rows), **columns)
 
     def __add__(self, other: "Samples") -> "Samples":
         """Their numbers of groups and copies must come from one identification."""
@@ -154,10 +154,10 @@ class Samples:
             "names": np.strings.add(f"{prefix}row ", rows.astype(f"U{len(str(len(self)))}")),
             "groups": np.full(len(self), ""),
             "labels": np.full(len(self), -1),
-            **dict.fromkeys(("vouched", "picked"), np.zeros(len(self), bool)),
+            **dict.fromkeys(("reviewed", "train_only"), np.zeros(len(self), bool)),
         }
-        filled = self.but(**{k: v for k, v in defaults.items() if vars(self)[k] is None})
-        return filled.but(groups=filled.groups.astype(str))
+        filled = self.replace(**{k: v for k, v in defaults.items() if vars(self)[k] is None})
+        return filled.replace(groups=filled.groups.astype(str))
 
     def own_size(self, row: int | np.integer) -> tuple[int, int]:
         """The height and width of the picture as it was given."""
@@ -183,19 +183,19 @@ class Source:
     reader: Any = None  # for a source that needs no pictures' reader
 
 
-class Remark(NamedTuple):
+class Exclusion(NamedTuple):
     path: str
     set: str
     reason: str
     same_as: str = ""
 
 
-class Ledger(list[Remark]):
+class ExclusionLog(list[Exclusion]):
     """What was merged or set aside, and why. Each entry is said once, and can be listed."""
 
     def add(self, names: np.ndarray, where: str, reason: str, same_as: object = "") -> None:
         pairs = np.column_stack(np.broadcast_arrays(names, np.asarray(same_as))).tolist()
-        self.extend(Remark(name, where, reason, other) for name, other in pairs)
+        self.extend(Exclusion(name, where, reason, other) for name, other in pairs)
         if pairs:
             listed = some([f"{name} (as {other})" if other else name for name, other in pairs], 3)
             warnings.warn(f"{len(pairs)} {where} images {MEANINGS[reason]}: {listed}", stacklevel=3)
@@ -212,4 +212,4 @@ class Ledger(list[Remark]):
         return found
 
     def table(self) -> list[list[Any]]:
-        return [list(Remark._fields), *map(list, self)]
+        return [list(Exclusion._fields), *map(list, self)]

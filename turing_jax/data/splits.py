@@ -9,8 +9,8 @@ import numpy as np
 
 from turing_jax.config import Config
 from turing_jax.data.groups import (
+    Fingerprints,
     Grouper,
-    Seen,
     choose_grouper,
     contradicted,
     identified,
@@ -18,7 +18,7 @@ from turing_jax.data.groups import (
     shares_a_group,
 )
 from turing_jax.data.readers import Reader
-from turing_jax.data.samples import ClassName, Ledger, Samples
+from turing_jax.data.samples import ClassName, ExclusionLog, Samples
 from turing_jax.grouping import limit
 from turing_jax.runtime.storage import digest
 
@@ -97,7 +97,7 @@ class Parts:
     test: Samples | None
     ordinary: Samples  # a validation split without labels
     new_classes: tuple[int, ...]  # those that only `data.add` has, and so no fair sample
-    ledger: Ledger
+    exclusions: ExclusionLog
     published: bool  # such a set is taken as it is, with no search for copies
     stratified: bool  # whether its hold-out is drawn class by class
 
@@ -105,7 +105,7 @@ class Parts:
     def pool(self) -> Samples:
         """All that may fit or calibrate. The test split has no say in how it is divided."""
         pool = self.train + self.val
-        return pool if self.published else pool.but(sketches=self.reader.sketches(pool))
+        return pool if self.published else pool.replace(sketches=self.reader.sketches(pool))
 
     @cached_property
     def grouper(self) -> Grouper:
@@ -118,7 +118,7 @@ class Parts:
     @cached_property
     def digest(self) -> str:
         """Of all that a split goes by, but for the pixels, which `Dataset.digest` has."""
-        columns = self.pool.names, self.pool.labels, self.pool.groups, self.pool.picked
+        columns = self.pool.names, self.pool.labels, self.pool.groups, self.pool.train_only
         settings = [self.seed, *(self.config.data[name] for name in _SETTINGS)]
         sizes = len(self.train), len(self.ordinary), self.test is None
         return digest(([column.tolist() for column in columns], settings, sizes))
@@ -157,14 +157,14 @@ class Splitter:
         """The pool with its copies and groups, and which of it are one picture under two labels."""
         parts, alone = self.parts, np.arange(len(self.parts.pool))
         if parts.published:
-            return parts.pool.but(copies=alone, groups=alone), np.zeros(len(alone), bool)
+            return parts.pool.replace(copies=alone, groups=alone), np.zeros(len(alone), bool)
         pool, alike = identified(parts.pool, parts.reader, parts.grouper)
         return pool, contradicted(pool, alike)
 
     def _cut(self, rows: np.ndarray, split: Callable[..., Any]) -> tuple[np.ndarray, np.ndarray]:
         """Apply a split of labels to whole groups. Return the rows that stay, and those taken."""
         groups, labels = self.pool.groups, self.pool.labels
-        free = rows[~np.isin(groups[rows], groups[rows][self.pool.picked[rows]])]
+        free = rows[~np.isin(groups[rows], groups[rows][self.pool.train_only[rows]])]
         taken = free[by_group(labels[free], groups[free], split)[1]]
         return np.setdiff1d(rows, taken), taken
 
@@ -185,7 +185,7 @@ class Splitter:
     def seen_among_ordinary(self, fitted: np.ndarray) -> np.ndarray:
         if not (ordinary := self.parts.ordinary):
             return np.zeros(0, bool)
-        return Seen.of(self.pool.select(fitted)).holds(ordinary, self.parts.reader)
+        return Fingerprints.of(self.pool.select(fitted)).holds(ordinary, self.parts.reader)
 
     def _split(
         self, train: np.ndarray, holdout: np.ndarray, test: np.ndarray, shared: Any
@@ -231,8 +231,8 @@ class Dataset:
     unseen: Samples  # the test images of the classes that are left out
     ordinary: Samples  # a validation split without labels
     contradicted: Samples  # each there under two labels, and so in no other part
-    seen: Seen  # all that fits or calibrates. The test images hold none of it
-    ledger: Ledger
+    seen: Fingerprints  # all that fits or calibrates. The test images hold none of it
+    exclusions: ExclusionLog
     source_digest: str  # identifies the images whatever the seed
     new_classes: tuple[int, ...]
     split: Split
@@ -252,37 +252,40 @@ def _numbered_apart(samples: Samples, parts: Parts) -> Samples:
     if samples and not parts.published:
         samples, _ = identified(samples, parts.reader, parts.grouper)
         copies, groups = samples.copies, samples.groups
-    return samples.but(copies=copies + len(parts.pool), groups=groups + len(parts.pool))
+    return samples.replace(copies=copies + len(parts.pool), groups=groups + len(parts.pool))
 
 
 def divided(parts: Parts, split: Split) -> Dataset:
     """Take the split's rows, and list all that it leaves out."""
-    pool, ledger = parts.pool.but(copies=split.copies, groups=split.groups), parts.ledger
+    pool, exclusions = (
+        parts.pool.replace(copies=split.copies, groups=split.groups),
+        parts.exclusions,
+    )
 
     def taken(rows: np.ndarray, source: Samples = parts.train, start: int = 0) -> Samples:
         """From their own split's images, which may have yet to be resized."""
-        return pool.select(rows).but(images=source.images.select(rows - start))
+        return pool.select(rows).replace(images=source.images.select(rows - start))
 
     train = taken(split.train)
     holdout = (
         taken(split.holdout, parts.val, len(parts.train)) if parts.val else taken(split.holdout)
     )
-    list_copies(pool, ledger, "training")
-    ledger.add(pool.names[split.two_labels], "training", "two labels")
+    list_copies(pool, exclusions, "training")
+    exclusions.add(pool.names[split.two_labels], "training", "two labels")
     if (tested := parts.test) is None:
         tested = taken(split.test)
     else:
         if not parts.published:
             shared = shares_a_group(tested, parts.pool, parts.grouper)
-            tested = ledger.without(tested, shared, "test", "same group")
+            tested = exclusions.without(tested, shared, "test", "same group")
         tested = _numbered_apart(tested, parts)
-    ledger.add(pool.names[split.same_group], "validation", "same group")
+    exclusions.add(pool.names[split.same_group], "validation", "same group")
     ordinary = _numbered_apart(parts.ordinary, parts)
-    ordinary = ledger.without(ordinary, split.ordinary_seen, "validation", "seen")
-    seen = Seen.of(train + holdout).joined(Seen.of(ordinary))
+    ordinary = exclusions.without(ordinary, split.ordinary_seen, "validation", "seen")
+    seen = Fingerprints.of(train + holdout).joined(Fingerprints.of(ordinary))
     # Every seed is tested on the same images.
     test = tested.select(parts.subset(tested.labels, "test", limit_seed=0))
-    test = ledger.without(test, seen.holds(test, parts.reader), "test", "seen")
+    test = exclusions.without(test, seen.holds(test, parts.reader), "test", "seen")
     labelled = [] if parts.published else filter(None, (parts.train, parts.val, parts.test))
     return Dataset(
         parts.class_names,
@@ -294,7 +297,7 @@ def divided(parts: Parts, split: Split) -> Dataset:
         ordinary=ordinary,
         contradicted=pool.select(split.two_labels),
         seen=seen,
-        ledger=ledger,
+        exclusions=exclusions,
         source_digest=digest([(each.images.digest(), each.labels.tolist()) for each in labelled]),
         new_classes=parts.new_classes,
         split=split,

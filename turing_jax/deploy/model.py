@@ -24,12 +24,12 @@ from turing_jax.deploy.prediction import (
 )
 from turing_jax.errors import TuringError
 from turing_jax.export.onnx_model import export_onnx
-from turing_jax.heads.forward import Batch, Pass
+from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.heads.scorer import RAW_OUTPUTS, scores_in
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.storage import local_path
-from turing_jax.serialization.saved_model import Contents, load_contents, save_model
+from turing_jax.serialization.saved_model import ModelState, load_state, save_model
 
 DEFAULT_BATCH_SIZE = 32
 SMALL_BATCHES = (1, 2, 8)
@@ -37,14 +37,14 @@ _MOSTLY, _FEW = 0.8, 0.25  # shares of one batch, which chance moves by about 0.
 
 
 @dataclass(eq=False)
-class Model(Contents):
+class Model(ModelState):
     batch_size: int = DEFAULT_BATCH_SIZE
     quick_start: bool = False
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
             raise TuringError(f"the batch size must be at least 1, not {self.batch_size}")
-        self._passes: dict[tuple[tuple[str, ...], int], Pass] = {}
+        self._passes: dict[tuple[tuple[str, ...], int], BatchedForward] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Compiled programs belong to this process's devices, and are made anew."""
@@ -79,7 +79,7 @@ class Model(Contents):
         mesh = local_mesh(1 if len(images) == 1 else self.at_a_time)
         if (key := (names, mesh.size)) not in self._passes:
             quick = self.quick_start and not self.scorer.encoder.heavy
-            run = Pass(self.scorer, names, self.at_a_time, mesh, quick, SMALL_BATCHES)
+            run = BatchedForward(self.scorer, names, self.at_a_time, mesh, quick, SMALL_BATCHES)
             self._passes[key] = run
         return self._passes[key](images)
 
@@ -256,7 +256,7 @@ def load(
     `quick_start` answers the first image sooner on a CPU, and later ones more slowly.
     """
     return Model(
-        **vars(load_contents(local_path(path), backbone)),
+        **vars(load_state(local_path(path), backbone)),
         batch_size=batch_size,
         quick_start=quick_start,
     )

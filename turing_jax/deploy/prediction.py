@@ -10,11 +10,11 @@ from turing_jax.data.readers import Reader
 from turing_jax.data.samples import ClassName, Samples
 from turing_jax.errors import TuringError
 from turing_jax.heads import defect_maps
-from turing_jax.heads.forward import Batch, Pass
+from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.heads.network import EARLY_OUTPUTS
 from turing_jax.heads.scorer import NEAREST, Head
 from turing_jax.runtime.devices import local_mesh
-from turing_jax.serialization.saved_model import Contents
+from turing_jax.serialization.saved_model import ModelState
 
 VERDICT_OUTPUTS = (
     *("prediction", "confidence", SCORE + "fused", "p_value", "reason"),
@@ -68,7 +68,7 @@ def located(
 
 
 def verdicts_of(
-    model: Contents, found: Batch, samples: Samples, limits: Thresholds, maps: bool = False
+    model: ModelState, found: Batch, samples: Samples, limits: Thresholds, maps: bool = False
 ) -> Prediction:
     """Every verdict is made here, whether for `predict`, the server or a review."""
     reasons, class_names = model.scorer.verdict.reasons, model.description.class_names
@@ -130,14 +130,14 @@ class EarlyPredictor:
     def __init__(self, head: Head, class_names: list[ClassName]) -> None:
         self.head, self.class_names = head, np.array(class_names)
         self.exits = np.array([f"exit{n}" for n in range(1, len(head.facts()["work"]))] + ["last"])
-        self.passes: dict[float, Pass] = {}
+        self.passes: dict[float, BatchedForward] = {}
 
     def __call__(self, samples: Samples, threshold: float) -> EarlyPrediction:
         if not 0 < threshold <= 1:
             raise TuringError(f"early exit needs a threshold above 0 and up to 1, not {threshold}")
         if threshold not in self.passes:
             network = self.head.leaving_early(threshold)
-            self.passes = {threshold: Pass(network, EARLY_OUTPUTS, 1, local_mesh(1))}
+            self.passes = {threshold: BatchedForward(network, EARLY_OUTPUTS, 1, local_mesh(1))}
         nothing = dict.fromkeys(EARLY_OUTPUTS, np.empty(0, int))
         found, failed = self.passes[threshold](samples.images) or nothing, samples.errors != ""
         names = self.class_names[found["prediction"]]

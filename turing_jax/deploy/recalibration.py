@@ -12,8 +12,8 @@ from flax import nnx
 from turing_jax.calibration.outliers import unknown_kind
 from turing_jax.calibration.verdict import HEAD_OUTPUTS, HeadOutputs, Verdict
 from turing_jax.data.classes import GOOD, UNKNOWN, UNLABELLED
-from turing_jax.data.groups import FEWEST_SUBFOLDERS, Seen
-from turing_jax.data.samples import ClassName, Ledger, Samples
+from turing_jax.data.groups import FEWEST_SUBFOLDERS, Fingerprints
+from turing_jax.data.samples import ClassName, ExclusionLog, Samples
 from turing_jax.errors import TuringError, some
 from turing_jax.evaluation.assessment import (
     hints_for,
@@ -26,9 +26,9 @@ from turing_jax.evaluation.assessment import (
 from turing_jax.heads.scorer import Scored
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.runtime.process import note
-from turing_jax.serialization.saved_model import Contents
+from turing_jax.serialization.saved_model import ModelState
 
-Model = TypeVar("Model", bound=Contents)
+Model = TypeVar("Model", bound=ModelState)
 
 _FEWEST_GROUPS = 5
 _MOSTLY_FLAGGED = 0.5
@@ -113,24 +113,26 @@ def _check_all_good(samples: Samples, unknown: dict[str, int], only_class: Class
         )
 
 
-def _ordinary(model: Contents, images: Any, labels: Any, groups: Any, ledger: Ledger) -> Samples:
+def _ordinary(
+    model: ModelState, images: Any, labels: Any, groups: Any, exclusions: ExclusionLog
+) -> Samples:
     given = model.description.reader.read(images, labels, groups, "val", hints_for(model))
     samples = labelled_for(model, given, "val")
     unknown = unknown_in(samples)
-    samples = without_seen(samples, seen_by(model, samples), "calibration", ledger)
+    samples = without_seen(samples, seen_by(model, samples), "calibration", exclusions)
     one_class, foreign = not model.description.class_names[1:], (samples.labels == UNKNOWN).all()
     if labels is None and one_class:
         _check_all_good(samples, unknown, model.description.class_names[0])
     if labels is None and foreign:
         note("None of these folders is a class of the model, so they are taken as unlabelled")
-        return samples.but(labels=np.full(len(samples), 0 if one_class else UNLABELLED))
+        return samples.replace(labels=np.full(len(samples), 0 if one_class else UNLABELLED))
     warn_of_unknown(unknown, "are not ordinary, and are left out")
     return samples.select(samples.labels != UNKNOWN)
 
 
 def calibrate(model: Model, images: Any, labels: Any, groups: Any) -> Model:
-    ledger, scorer = Ledger(), nnx.clone(model.scorer)
-    samples = _ordinary(model, images, labels, groups, ledger)
+    exclusions, scorer = ExclusionLog(), nnx.clone(model.scorer)
+    samples = _ordinary(model, images, labels, groups, exclusions)
     if (count := len(set(samples.groups))) < _FEWEST_GROUPS:
         raise TuringError(
             f"calibrating needs {_FEWEST_GROUPS} or more distinct images or groups of the model's "
@@ -141,9 +143,9 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any) -> Model:
     held = Scored(samples, HeadOutputs.of(found), {name: found[name] for name in extra})
     if samples.labels[0] == UNLABELLED or not model.description.class_names[1:]:
         new = unknown_kind(unit(found["features"]), found["evidence"], samples.groups)
-        ledger.add(samples.names[new], "calibration", "unknown kind")
+        exclusions.add(samples.names[new], "calibration", "unknown kind")
         held = held.select(np.flatnonzero(~new))
-    held = held.without_outliers(ledger, "calibration")
+    held = held.without_outliers(exclusions, "calibration")
     if _is_lost(scorer.verdict, held):
         raise TuringError(f"the model can no longer tell its classes apart on these; {_ADVICE}")
     _warn_if_far_off(scorer.verdict, held)
@@ -153,7 +155,7 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any) -> Model:
     return replace(
         model,
         scorer=scorer,
-        seen=model.seen.joined(Seen.of(held.samples)),
-        set_aside=ledger,
+        seen=model.seen.joined(Fingerprints.of(held.samples)),
+        set_aside=exclusions,
         saved_id="",
     )

@@ -18,24 +18,24 @@ from turing_jax.data.classes import (
 from turing_jax.data.discovery.manifest import Hints, is_path
 from turing_jax.data.groups import choose_grouper, identified, list_copies, matched
 from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name
-from turing_jax.data.samples import Ledger, Samples
+from turing_jax.data.samples import ExclusionLog, Samples
 from turing_jax.errors import TuringError, some
 from turing_jax.evaluation.compare_models import Rival, check_comparable, compared
-from turing_jax.evaluation.evaluate import Judge, evaluate
+from turing_jax.evaluation.evaluate import Evaluator, evaluate
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.report.pictures import Change
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.outputs import check_results, results_in
 from turing_jax.runtime.storage import write_json, write_text
-from turing_jax.serialization.saved_model import Contents
+from turing_jax.serialization.saved_model import ModelState
 
 _FILES = "metrics.json", "report.html", "set_aside.csv", "scores.npz"
 _METRICS, _REPORT, _SET_ASIDE, _SCORES = _FILES
 _CHANGED = "changed.csv"
 
 
-def _in_bank(model: Contents, samples: Samples) -> np.ndarray:
+def _in_bank(model: ModelState, samples: Samples) -> np.ndarray:
     """A model without fingerprints still knows the features that `knn` keeps."""
     warnings.warn(
         "this model stores no fingerprints, and recognises only the training images that its "
@@ -49,52 +49,56 @@ def _in_bank(model: Contents, samples: Samples) -> np.ndarray:
     return np.linalg.norm(unit(found["features"]) - closest, axis=1) < 1e-4
 
 
-def _classes(model: Contents) -> list[str]:
+def _classes(model: ModelState) -> list[str]:
     return [composed(str(name)) for name in model.description.class_names]
 
 
-def hints_for(model: Contents) -> Hints:
+def hints_for(model: ModelState) -> Hints:
     return Hints.of(model.description.config)._replace(layout="auto", classes=set(_classes(model)))
 
 
-def labelled_for(model: Contents, samples: Samples, role: str) -> Samples:
-    """With their copies, groups, and classes' indices. The labels as given become their `kinds`."""
+def labelled_for(model: ModelState, samples: Samples, role: str) -> Samples:
+    """With their copies, groups, and classes' indices. The labels as given are kept beside those."""
     reader, pattern = model.description.reader, model.description.config.data.groups
     classes = _classes(model)
     if samples.labels is not None:
         names = [composed(str(n)) for n in samples.labels.tolist()]
         # In calibration, a folder of another name is not taken for a model's only class.
         match = among if role == "val" and len(classes) == 1 else model.kind.match_labels
-        samples = samples.but(labels=class_indices(names, classes, match), kinds=np.array(names))
+        samples = samples.replace(
+            labels=class_indices(names, classes, match), given_labels=np.array(names)
+        )
     elif not classes[1:]:
-        samples = samples.but(labels=np.zeros(len(samples), int))
+        samples = samples.replace(labels=np.zeros(len(samples), int))
     samples = samples.completed()
     if pattern and not any(samples.groups):
-        samples = samples.but(groups=matched(samples.names, pattern))
+        samples = samples.replace(groups=matched(samples.names, pattern))
     return identified(samples, reader, choose_grouper(samples, classes))[0]
 
 
-def seen_by(model: Contents, samples: Samples) -> np.ndarray:
+def seen_by(model: ModelState, samples: Samples) -> np.ndarray:
     seen = model.seen.holds(samples, model.description.reader)
     seen |= False if model.fingerprinted else _in_bank(model, samples)
     return np.isin(samples.copies, samples.copies[seen])
 
 
-def without_seen(samples: Samples, seen: np.ndarray, where: str, ledger: Ledger) -> Samples:
+def without_seen(
+    samples: Samples, seen: np.ndarray, where: str, exclusions: ExclusionLog
+) -> Samples:
     if seen.all():
         raise TuringError(
             f"all {len(samples)} images have already fitted or calibrated this model, or are "
             "copies of such, so any figure from them would be false; give it new ones"
         )
-    samples = ledger.without(samples, seen, where, "seen")
-    list_copies(samples, ledger, where)
+    samples = exclusions.without(samples, seen, where, "seen")
+    list_copies(samples, exclusions, where)
     return samples
 
 
 def unknown_in(samples: Samples) -> dict[str, int]:
     """The count of each class that the model lacks."""
     lacking = samples.labels == UNKNOWN
-    return dict(Counter(samples.kinds[lacking].tolist())) if lacking.any() else {}
+    return dict(Counter(samples.given_labels[lacking].tolist())) if lacking.any() else {}
 
 
 def warn_of_unknown(unknown: dict[str, int], fate: str) -> None:
@@ -103,7 +107,7 @@ def warn_of_unknown(unknown: dict[str, int], fate: str) -> None:
         warnings.warn(f"the model lacks these classes, which {fate}: {listed}", stacklevel=3)
 
 
-def _strays(model: Contents, ood: Any, ledger: Ledger) -> dict[str, list[OodPart]]:
+def _strays(model: ModelState, ood: Any, exclusions: ExclusionLog) -> dict[str, list[OodPart]]:
     sets: dict[str, list[OodPart]] = {}
     ood, reader = [ood] if is_path(ood) else ood, model.description.reader
     if isinstance(ood, Mapping):
@@ -113,9 +117,13 @@ def _strays(model: Contents, ood: Any, ledger: Ledger) -> dict[str, list[OodPart
     else:
         named = [] if ood is None else [("strays", ood)]
     for name, images in named:
-        parts = [OodPart(p.name, p.samples.but(labels=None)) for p in open_parts(images, reader)]
+        parts = [
+            OodPart(p.name, p.samples.replace(labels=None)) for p in open_parts(images, reader)
+        ]
         name = report_name(str(name), sets)
-        sets[name] = fresh_parts(parts, name, model.kind.among_strays(model.seen), reader, ledger)
+        sets[name] = fresh_parts(
+            parts, name, model.kind.among_strays(model.seen), reader, exclusions
+        )
     return sets
 
 
@@ -133,7 +141,10 @@ def _names(sets: dict[str, list[OodPart]]) -> dict[str, Any]:
 
 
 def _new_samples(
-    model: Contents, other: Contents | None, given: tuple[Any, Any, Any], ledger: Ledger
+    model: ModelState,
+    other: ModelState | None,
+    given: tuple[Any, Any, Any],
+    exclusions: ExclusionLog,
 ) -> tuple[Samples, Rival | None]:
     """Each model reads the images in its own way, and neither is judged on what either has seen."""
     reader, hints = model.description.reader, hints_for(model)
@@ -152,25 +163,25 @@ def _new_samples(
                 f"one model or the other has seen all {len(seen)} images; give them new ones"
             )
         rival = Rival(other, theirs.select(~seen))
-    return without_seen(samples, seen, "test", ledger), rival
+    return without_seen(samples, seen, "test", exclusions), rival
 
 
 def assess(
-    model: Contents,
+    model: ModelState,
     given: tuple[Any, Any, Any],
     ood: Any,
     output: Path | None,
-    other: Contents | None = None,
+    other: ModelState | None = None,
 ) -> dict[str, Any]:
     """`given` has the images, their labels and their groups."""
     if output:
         check_results(output, (*_FILES, *[_CHANGED] * bool(other)))
     if other:
         check_comparable(model, other)
-    description, ledger, images = model.description, Ledger(), given[0]
+    description, exclusions, images = model.description, ExclusionLog(), given[0]
     if isinstance(images, Iterator):  # which two models would both read
         given = list(images), *given[1:]
-    samples, rival = _new_samples(model, other, given, ledger)
+    samples, rival = _new_samples(model, other, given, exclusions)
     unknown = unknown_in(samples)
     if UNLABELLED in samples.labels:
         raise TuringError("evaluating needs labels: class folders, a table, or one for each image")
@@ -181,24 +192,24 @@ def assess(
         )
     if model.task != "inspection":  # to a model that inspects, they are the kinds of defect
         warn_of_unknown(unknown, f"are counted as {UNSEEN}")
-    sets = _strays(model, ood, ledger)
+    sets = _strays(model, ood, exclusions)
     if others := samples.select(samples.labels == UNKNOWN):
-        sets[report_name(UNSEEN, sets)] = [OodPart("", others.but(labels=None))]
+        sets[report_name(UNSEEN, sets)] = [OodPart("", others.replace(labels=None))]
     sets = {name: list(map(model.kind.with_truth, parts)) for name, parts in sets.items()}
     size = description.config.eval.batch_size
-    judge = Judge(model, model.scorer.encoder.for_samples(size), size, local_mesh())
-    figures, scores = evaluate(judge, test, sets)
-    figures |= {"model": model.id, "set_aside": ledger.counts(), "unseen": unknown}
-    figures |= {"evaluated": str(images) if is_path(images) else "arrays"}
+    evaluator = Evaluator(model, model.scorer.encoder.for_samples(size), size, local_mesh())
+    metrics, scores = evaluate(evaluator, test, sets)
+    metrics |= {"model": model.id, "set_aside": exclusions.counts(), "unseen": unknown}
+    metrics |= {"evaluated": str(images) if is_path(images) else "arrays"}
     changed: list[Change] = []
     if rival:
-        figures["against"], changed = compared(model, samples, scores, rival)
+        metrics["against"], changed = compared(model, samples, scores, rival)
     if output:
         from turing_jax.report.page import render_page  # Matplotlib is slow to import
 
         with results_in(output) as scratch:
             page = render_page(
-                model.provenance, description.reader, figures, scores, test, sets, changed=changed
+                model.provenance, description.reader, metrics, scores, test, sets, changed=changed
             )
             write_text(scratch / _REPORT, page)
             if rival:
@@ -206,7 +217,7 @@ def assess(
                     scratch / _CHANGED,
                     as_csv([list(map(str, row[:-2])) for row in (Change._fields, *changed)]),
                 )
-            write_text(scratch / _SET_ASIDE, as_csv(ledger.table()))
+            write_text(scratch / _SET_ASIDE, as_csv(exclusions.table()))
             np.savez(scratch / _SCORES, **scores, **_names({"test": [OodPart("", test)]} | sets))
-            write_json(scratch / _METRICS, figures)
-    return figures
+            write_json(scratch / _METRICS, metrics)
+    return metrics

@@ -12,7 +12,7 @@ from turing_jax.errors import TuringError
 from turing_jax.grouping import group_sizes
 from turing_jax.heads.forward import Batch
 from turing_jax.report.pictures import Change
-from turing_jax.serialization.saved_model import Contents
+from turing_jax.serialization.saved_model import ModelState
 
 LEVEL = 0.05
 
@@ -64,7 +64,7 @@ def outcome(found: dict, tries: int = 1) -> str:
 
 
 class Rival(NamedTuple):
-    model: Contents
+    model: ModelState
     samples: Samples  # as it reads them, with its own classes' indices
 
 
@@ -74,7 +74,7 @@ class _Answers(NamedTuple):
     flagged: np.ndarray
 
 
-def check_comparable(model: Contents, other: Contents) -> None:
+def check_comparable(model: ModelState, other: ModelState) -> None:
     if model.description.reader.input_name != other.description.reader.input_name:
         raise TuringError("one model takes pictures and the other embeddings; compare like ones")
     both = model, other
@@ -82,11 +82,11 @@ def check_comparable(model: Contents, other: Contents) -> None:
         raise TuringError("one model inspects and the other classifies; compare like ones")
 
 
-def _only_flag(*models: Contents) -> bool:
+def _only_flag(*models: ModelState) -> bool:
     return all(len(each.description.class_names) == 1 for each in models)
 
 
-def _answers(model: Contents, samples: Samples, found: Batch, by_verdict: bool) -> _Answers:
+def _answers(model: ModelState, samples: Samples, found: Batch, by_verdict: bool) -> _Answers:
     verdict = model.scorer.verdict
     flagged = verdict.flagged(found["p_value"], verdict.default_rate)
     if by_verdict:
@@ -105,7 +105,7 @@ def _in_order(samples: Samples, scores: Batch) -> Batch:
 
 
 def compared(
-    model: Contents, samples: Samples, scores: Batch, rival: Rival
+    model: ModelState, samples: Samples, scores: Batch, rival: Rival
 ) -> tuple[dict[str, Any], list[Change]]:
     """A model is wrong on a class that only the other has. One that both lack does not count.
 
@@ -116,17 +116,17 @@ def compared(
     ours = _answers(model, samples, _in_order(samples, scores), by_verdict)
     theirs = _answers(other, rival.samples, found, by_verdict)
     counted = (samples.labels != UNKNOWN) | (rival.samples.labels != UNKNOWN) | by_verdict
-    kinds = np.full(len(samples), GOOD) if samples.kinds is None else samples.kinds
+    kinds = np.full(len(samples), GOOD) if samples.given_labels is None else samples.given_labels
 
-    def figures(rows: np.ndarray) -> dict[str, Any]:
+    def metrics(rows: np.ndarray) -> dict[str, Any]:
         flagged = {"flagged": ours.flagged, "other_flagged": theirs.flagged}
         shares = {name: float(each[rows].mean()) for name, each in flagged.items()}
         return difference(ours.right[rows], theirs.right[rows], samples.groups[rows]) | shares
 
-    classes = {kind: figures(kinds == kind) for kind in sorted(set(kinds[counted].tolist()))}
+    classes = {kind: metrics(kinds == kind) for kind in sorted(set(kinds[counted].tolist()))}
     for each in classes.values():
         each["outcome"] = outcome(each, len(classes))
-    overall = figures(counted)
+    overall = metrics(counted)
     overall |= {"outcome": outcome(overall), "model": other.id, "by_verdict": by_verdict}
     overall |= {
         "mended": int((ours.right & ~theirs.right).sum()),

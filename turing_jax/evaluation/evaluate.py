@@ -10,22 +10,29 @@ import numpy as np
 import scipy
 from jax.sharding import Mesh
 
-from turing_jax import metrics
 from turing_jax.calibration.fused import CLASS_ALLOWANCE
 from turing_jax.calibration.verdict import MAP, SCORE, Verdict
 from turing_jax.data.ood import UNSEEN, OodPart
 from turing_jax.data.samples import ClassName, Samples
 from turing_jax.grouping import group_sizes
 from turing_jax.heads.defect_maps import Judged
-from turing_jax.heads.forward import Batch, Pass, gathered
+from turing_jax.heads.forward import Batch, BatchedForward, gathered
 from turing_jax.heads.scorer import Encode, Scored, scores_in
-from turing_jax.metrics import early_exit_curve
-from turing_jax.serialization.saved_model import Contents
+from turing_jax.metrics import (
+    by_class,
+    confusion,
+    detection,
+    early_exit_curve,
+    error_detection,
+    losses,
+    summed_up,
+)
+from turing_jax.serialization.saved_model import ModelState
 
 ERROR_RATES, _UNCOVERED = (0.01, 0.02, 0.05), 0.1
 _CHANCE = 0.01  # a promise is broken if a kept one would look this bad more seldom
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 MOST_CLASSES_IN_A_MATRIX = 1000
 
@@ -35,7 +42,7 @@ _KEPT = (*_PER_IMAGE, "evidence", "doubt", "log_probabilities", SCORE + "fused")
 
 def _measured(
     faults: np.ndarray, groups: np.ndarray, allowed: float, held: int = 0, tries: int = 1
-) -> Figures:
+) -> Metrics:
     """A bound from `held` calibration images is itself off by chance, which is allowed for."""
     group, sizes = group_sizes(groups)
     share, count = float((faults / sizes[group]).sum() / len(sizes)), len(sizes)
@@ -50,7 +57,7 @@ def _measured(
 
 def _by_class(
     faults: np.ndarray, test: Samples, classes: list[ClassName], allowed: float, held: np.ndarray
-) -> Iterator[Figures]:
+) -> Iterator[Metrics]:
     present = np.unique(test.labels).tolist()
     for label in present if classes[1:] else ():
         rows = test.labels == label
@@ -67,7 +74,7 @@ def _accepted(verdict: Verdict, outputs: Batch | None, doubt_below: float) -> np
 
 def checked(
     verdict: Verdict, inside: Batch, test: Samples, classes: list[ClassName], unknown: Batch | None
-) -> Figures:
+) -> Metrics:
     """Return `accepted` and `promises`. `unknown` is of classes that the model lacks."""
     rate, held, accepted = verdict.default_rate, verdict.labelled_images(), {}
     of_each = np.bincount(held.label.astype(int), minlength=len(classes))
@@ -116,27 +123,27 @@ def _reduced(
         log_probabilities, logits = batch.pop("log_probabilities"), batch.pop("logits", None)
         if labels is None:
             return batch
-        batch["losses"] = metrics.losses(log_probabilities, labels[rows], batch["prediction"])
+        batch["losses"] = losses(log_probabilities, labels[rows], batch["prediction"])
         if logits is not None:
-            batch["losses/last_head"] = metrics.losses(logits, labels[rows])
+            batch["losses/last_head"] = losses(logits, labels[rows])
         if scaling:
-            batch["losses/temperature_scaled"] = metrics.losses(logits / scaling, labels[rows])
+            batch["losses/temperature_scaled"] = losses(logits / scaling, labels[rows])
         return batch
 
     return gathered(((rows, reduce(rows, batch)) for rows, batch in batches), count)
 
 
-class Judge:
+class Evaluator:
     """Scores sets of samples with one compiled pass."""
 
-    def __init__(self, model: Contents, encode: Encode, batch_size: int, mesh: Mesh) -> None:
+    def __init__(self, model: ModelState, encode: Encode, batch_size: int, mesh: Mesh) -> None:
         self.scorer = scorer = model.scorer
         self.model, self.encode = model, encode
         self.facts = scorer.head.facts()
         self.scaling = self.facts.get("temperature")
         wanted = [*_KEPT, *scorer.head.reported, *(SCORE + name for name in scorer.score_names)]
         wanted += ["nearest"] if scorer.detectors.remembers else []
-        self.run = Pass(scorer.of_encoded(), wanted, batch_size, mesh)
+        self.run = BatchedForward(scorer.of_encoded(), wanted, batch_size, mesh)
 
     def __call__(self, samples: Samples, label: str) -> Batch:
         batches = self.run.batches(self.encode(samples, label), label)
@@ -153,17 +160,17 @@ class Judge:
 def _error_detection(outputs: Batch, labels: np.ndarray) -> dict[str, Any]:
     wrong = outputs["prediction"] != labels
     scores = scores_in(outputs) | {"confidence": outputs["doubt"]}
-    return {name: metrics.error_detection(values, wrong, name) for name, values in scores.items()}
+    return {name: error_detection(values, wrong, name) for name, values in scores.items()}
 
 
 def _join(batches: list[Batch], names: Iterable[str]) -> Batch:
     return {name: np.concatenate([batch[name] for batch in batches]) for name in names}
 
 
-def _mean(figures: list[Any]) -> Any:
-    if isinstance(figures[0], dict):
-        return {key: _mean([each[key] for each in figures]) for key in figures[0]}
-    return float(np.mean(figures))
+def _mean(metrics: list[Any]) -> Any:
+    if isinstance(metrics[0], dict):
+        return {key: _mean([each[key] for each in metrics]) for key in metrics[0]}
+    return float(np.mean(metrics))
 
 
 def group_means(ood: dict[str, Any], groups: Mapping[str, Sequence[str]]) -> dict[str, Any]:
@@ -195,26 +202,26 @@ def _stored(name: str, outputs: Batch, verdict: Verdict) -> Batch:
     return {f"{name}/{key}": values for key, values in columns.items()}
 
 
-def _test_figures(
-    judge: Judge, inside: Batch, test: Samples, class_names: list[ClassName]
+def _test_metrics(
+    evaluator: Evaluator, inside: Batch, test: Samples, class_names: list[ClassName]
 ) -> dict[str, Any]:
     labels = test.labels
-    scorer, prediction, classes = judge.scorer, inside["prediction"], len(class_names)
+    scorer, prediction, classes = evaluator.scorer, inside["prediction"], len(class_names)
     verdict, small = scorer.verdict, classes <= MOST_CLASSES_IN_A_MATRIX
     flagged = verdict.flagged(inside["p_value"], verdict.default_rate)
-    each = metrics.by_class(labels, prediction, flagged, classes)
+    each = by_class(labels, prediction, flagged, classes)
     head_predictions = inside.get("head_predictions", prediction[:, None])
     wrong = verdict.labelled_images().wrong
-    figures: dict[str, Any] = {
-        **metrics.summed_up(inside["losses"]),
+    metrics: dict[str, Any] = {
+        **summed_up(inside["losses"]),
         "images": {"test": len(labels)},
         "class_names": class_names,
-        "confusion": metrics.confusion(labels, prediction, classes).tolist() if small else None,
+        "confusion": confusion(labels, prediction, classes).tolist() if small else None,
         "classes": dict(zip(map(str, class_names), each, strict=True)),
         "groups": len(set(test.groups)),
         "heads": {
             "accuracy": (head_predictions == labels[:, None]).mean(0).tolist(),
-            **judge.facts["heads"],
+            **evaluator.facts["heads"],
         },
         "verdict": {
             "false_alarm_rate": verdict.default_rate,
@@ -225,29 +232,29 @@ def _test_figures(
         },
         "misclassification": _error_detection(inside, labels),
     }
-    if work := judge.facts["work"]:
+    if work := evaluator.facts["work"]:
         right = head_predictions == labels[:, None]
-        figures["early_exit"] = early_exit_curve(inside["head_confidences"], right, work)
+        metrics["early_exit"] = early_exit_curve(inside["head_confidences"], right, work)
     if "losses/last_head" in inside:
-        figures["last_head"] = metrics.summed_up(inside["losses/last_head"])
-    if judge.scaling:
-        scaled = metrics.summed_up(inside["losses/temperature_scaled"])
-        figures["temperature_scaled"] = {"temperature": judge.scaling, **scaled}
-    return figures
+        metrics["last_head"] = summed_up(inside["losses/last_head"])
+    if evaluator.scaling:
+        scaled = summed_up(inside["losses/temperature_scaled"])
+        metrics["temperature_scaled"] = {"temperature": evaluator.scaling, **scaled}
+    return metrics
 
 
 def evaluate(
-    judge: Judge, tested: Samples | Scored, ood: dict[str, list[OodPart]]
+    evaluator: Evaluator, tested: Samples | Scored, ood: dict[str, list[OodPart]]
 ) -> tuple[dict[str, Any], Batch]:
     """Return the contents of metrics.json and of scores.npz, for a test set or left-out values."""
     if isinstance(tested, Scored):
-        test, inside = tested.samples, judge.left_out(tested)
+        test, inside = tested.samples, evaluator.left_out(tested)
     else:
-        test, inside = tested, judge(tested, "test")
-    model, class_names = judge.model, judge.model.description.class_names
+        test, inside = tested, evaluator(tested, "test")
+    model, class_names = evaluator.model, evaluator.model.description.class_names
     verdict, labels, unknown = model.scorer.verdict, test.labels, None
-    figures = _test_figures(judge, inside, test, class_names)
-    figures |= {"ood": {}, "ood_parts": {}, "joined_misclassification": {}}
+    metrics = _test_metrics(evaluator, inside, test, class_names)
+    metrics |= {"ood": {}, "ood_parts": {}, "joined_misclassification": {}}
     stored = {"test/label": labels} | _stored("test", inside, verdict)
     if "nearest" in inside:
         stored["test/nearest"] = inside["nearest"]
@@ -255,26 +262,26 @@ def evaluate(
     shared += [MAP] if MAP in inside else []
     strays = {}
     for name, parts in (item for item in ood.items() if item[1]):
-        batches = [judge(part.load(), f"{name} {part.name}".strip()) for part in parts]
+        batches = [evaluator(part.load(), f"{name} {part.name}".strip()) for part in parts]
         by_part = {
             part.name: {
-                score: metrics.detection(values, outputs[SCORE + score], f"{name} {score}")
+                score: detection(values, outputs[SCORE + score], f"{name} {score}")
                 for score, values in scores_in(inside).items()
             }
             for part, outputs in zip(parts, batches, strict=True)
         }
         outside = _join(batches, shared)
-        figures["ood"][name] = _mean(list(by_part.values()))
-        figures["images"][name] = len(outside["prediction"])
-        figures["verdict"]["sets"][name] = _verdicts(outside, verdict)
+        metrics["ood"][name] = _mean(list(by_part.values()))
+        metrics["images"][name] = len(outside["prediction"])
+        metrics["verdict"]["sets"][name] = _verdicts(outside, verdict)
         if parts[0].name:
-            figures["ood_parts"][name] = by_part
+            metrics["ood_parts"][name] = by_part
         if known := [part.samples.labels for part in parts if part.samples.labels is not None]:
             both = _join([inside, outside], shared), np.concatenate([labels, *known])
-            figures["joined_misclassification"][name] = _error_detection(*both)
+            metrics["joined_misclassification"][name] = _error_detection(*both)
         stored |= _stored(name, outside, verdict)
         unknown = outside if name == UNSEEN else unknown
         if not parts[0].name:
             strays[name] = Judged(parts[0].samples, outside)
-    figures |= model.kind.figures(model, Judged(test, inside), strays)
-    return figures | checked(verdict, inside, test, class_names, unknown), stored
+    metrics |= model.kind.metrics(model, Judged(test, inside), strays)
+    return metrics | checked(verdict, inside, test, class_names, unknown), stored

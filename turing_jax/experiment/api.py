@@ -162,5 +162,5 @@ def fit_features(
         dataset.seen,
         public(config).to_dict(),
         nearest=scorer.banked(fitted_on, config).names.tolist(),
-        set_aside=dataset.ledger,
+        set_aside=dataset.exclusions,
     )

@@ -16,7 +16,7 @@ from turing_jax.data.samples import Images
 from turing_jax.errors import TuringError
 from turing_jax.experiment.provenance import code_digest
 from turing_jax.experiment.run_folder import RunFolder, read_run
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import Description, Scorer
 from turing_jax.kinds import build_scorer
 from turing_jax.report import comparison
@@ -52,7 +52,7 @@ def one_batch(
 ) -> Callable[[], object]:
     """Return a compiled call that predicts one batch of this shape, as the predictor does."""
     images = Images(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
-    run = Pass(scorer, ("prediction", *wanted), shape[0], local_mesh(1))
+    run = BatchedForward(scorer, ("prediction", *wanted), shape[0], local_mesh(1))
     run(images)
     return lambda: run(images)
 
@@ -78,9 +78,9 @@ def relative_run_time(scorer: Scorer, description: Description, rounds: int = 9)
 
 
 def _run_time(folder: Path) -> float:
-    from turing_jax.serialization.saved_model import load_contents
+    from turing_jax.serialization.saved_model import load_state
 
-    model = load_contents(folder)
+    model = load_state(folder)
     return relative_run_time(model.scorer, model.description)
 
 
@@ -102,17 +102,17 @@ def read_runs(folders: Iterable[Path], *, timed: bool = False) -> list[compariso
         settings["images"] = (
             "" if is_published(config.data.name) else record.get("source_sha256", "")[:8]
         )
-        figures = read_json(folder / "metrics.json")
+        metrics = read_json(folder / "metrics.json")
         if epoch := record.get("scored_epoch"):
             settings["scored_epoch"] = f"{epoch:.4g}"
         runs.append(
             comparison.Run(
                 config,
                 settings,
-                figures,
+                metrics,
                 _run_time(folder) if timed else None,
                 record["data_sha256"],
-                code_digest(figures.get("code", {})),
+                code_digest(metrics.get("code", {})),
             )
         )
     if not runs:
@@ -123,11 +123,11 @@ def read_runs(folders: Iterable[Path], *, timed: bool = False) -> list[compariso
 def write_comparison(
     runs: list[comparison.Run],
     output: Path,
-    figures: Sequence[str] = ("auroc",),
+    measures: Sequence[str] = ("auroc",),
     scores: Sequence[str] = (),
 ) -> str:
     """Write tables and plots into `output`, and return the tables as text."""
-    cells = comparison.cells(runs, figures, scores)
+    cells = comparison.cells(runs, measures, scores)
     tables = comparison.tables(cells).items()
     with results_in(output) as scratch:
         markdown = (f"## {title}\n\n{as_markdown(table)}" for title, table in tables)

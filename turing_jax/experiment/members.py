@@ -17,7 +17,7 @@ from turing_jax.heads.scorer import Description
 from turing_jax.methods.baselines import Ensemble
 from turing_jax.models.state import arrays_digest
 from turing_jax.runtime.storage import digest, local_path
-from turing_jax.serialization.saved_model import Contents, load_contents
+from turing_jax.serialization.saved_model import ModelState, load_state
 
 # The members may differ in their split and their augmentation, but not in their images.
 _SHARED = (
@@ -34,11 +34,11 @@ class Member(NamedTuple):
     name: str
     folder: RunFolder
     config: Config
-    model: Contents
+    model: ModelState
 
 
 def _member(name: str) -> Member:
-    model = load_contents(local_path(name))
+    model = load_state(local_path(name))
     folder = RunFolder(cast(Path, model.home).parent)
     if not folder.config.is_file():
         raise TuringError(f"ensemble.members: {name} is a model without its run; give the run")
@@ -69,7 +69,7 @@ def load_members(config: Config) -> tuple[Config, list[Member]]:
     return config, members
 
 
-def members_digest(members: list[Contents]) -> str:
+def members_digest(members: list[ModelState]) -> str:
     """Changes when a member is trained again."""
     return digest([arrays_digest(member.scorer.head) for member in members]) if members else ""
 
@@ -96,7 +96,7 @@ def unseen_by_members(
     return dataset
 
 
-def assemble(description: Description, members: list[Contents]) -> Ensemble:
+def assemble(description: Description, members: list[ModelState]) -> Ensemble:
     ensemble = description.build_method()
     assert isinstance(ensemble, Ensemble)
     ensemble.members = nnx.List([member.scorer.head.method for member in members])  # type: ignore[attr-defined]

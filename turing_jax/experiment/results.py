@@ -9,7 +9,7 @@ from turing_jax.data.arrays import read_numpy
 from turing_jax.data.datasets import is_openood, openood
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import Dataset
-from turing_jax.evaluation.evaluate import Judge, evaluate, group_means
+from turing_jax.evaluation.evaluate import Evaluator, evaluate, group_means
 from turing_jax.experiment.run_folder import Job, save_arrays
 from turing_jax.heads.forward import Batch
 from turing_jax.heads.scorer import Encode, Scored
@@ -18,7 +18,7 @@ from turing_jax.report.pictures import Doubtful
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.storage import local_path, write_json, write_text
 from turing_jax.runtime.tables import in_pieces, selected
-from turing_jax.serialization.saved_model import Contents
+from turing_jax.serialization.saved_model import ModelState
 from turing_jax.training import feed, progress
 from turing_jax.training.progress import Events, tested_part
 
@@ -33,7 +33,7 @@ def _history(job: Job) -> dict[str, np.ndarray]:
 
 
 class Outcome(NamedTuple):
-    model: Contents
+    model: ModelState
     encode: Encode
     fitted_on: Samples
     left_out: Scored | None  # what it would say of each of those without it, if that is known
@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
 def _set_aside(dataset: Dataset) -> Iterator[Doubtful]:
     samples = dataset.train + dataset.holdout + dataset.contradicted
     for reason in ("outlier", "two labels"):
-        paths = {remark.path for remark in dataset.ledger if remark.reason == reason}
+        paths = {remark.path for remark in dataset.exclusions if remark.reason == reason}
         for row, (name, label) in enumerate(zip(samples.names, samples.labels, strict=True)):
             if name in paths and label >= 0:
                 given = dataset.class_names[label]
@@ -65,29 +65,31 @@ def _contradicted(left_out: Scored, class_names: list[Any]) -> Iterator[Doubtful
 def measure(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples]:
     """Also return the samples that the figures are of: without a test split, those left out."""
     model, history, test = outcome.model, _history(job), job.dataset.test
-    judge = Judge(model, outcome.encode, job.config.eval.batch_size, model.scorer.head.mesh())
+    evaluator = Evaluator(
+        model, outcome.encode, job.config.eval.batch_size, model.scorer.head.mesh()
+    )
     left_out = outcome.left_out.fair() if outcome.left_out and not test else None
-    figures, scores = evaluate(judge, left_out or test, job.ood)
+    metrics, scores = evaluate(evaluator, left_out or test, job.ood)
     tested = left_out.samples if left_out else test
     if is_openood(job.config.data.name):
         groups = openood.groups_of(local_path(job.config.data.name))
-        figures["openood"] = group_means(figures["ood"], groups)
-    figures["train"] = {"images": len(outcome.fitted_on), "steps": len(history["rows"])}
+        metrics["openood"] = group_means(metrics["ood"], groups)
+    metrics["train"] = {"images": len(outcome.fitted_on), "steps": len(history["rows"])}
     if "rate" in history:
-        figures["train"]["images_per_second"] = float(history["rate"])
+        metrics["train"]["images_per_second"] = float(history["rate"])
     if "logging_share" in history:
-        figures["train"]["logging_share"] = float(history["logging_share"])
+        metrics["train"]["logging_share"] = float(history["logging_share"])
     if job.snapshot:
-        figures["train"]["scored_epoch"] = job.snapshot.epoch
-    figures |= {
+        metrics["train"]["scored_epoch"] = job.snapshot.epoch
+    metrics |= {
         "code": job.code,
         "model": outcome.model.id,
-        "set_aside": job.dataset.ledger.counts(),
+        "set_aside": job.dataset.exclusions.counts(),
     }
-    return figures | {"left_out": not len(job.dataset.test)}, scores, tested
+    return metrics | {"left_out": not len(job.dataset.test)}, scores, tested
 
 
-def _progress(job: Job, history: np.ndarray, figures: dict[str, Any]) -> list[dict[str, Any]]:
+def _progress(job: Job, history: np.ndarray, metrics: dict[str, Any]) -> list[dict[str, Any]]:
     """The lines of progress.jsonl, with the final figures at the last step."""
     lines = []
     if len(history):
@@ -97,11 +99,11 @@ def _progress(job: Job, history: np.ndarray, figures: dict[str, Any]) -> list[di
         if lines != logged:
             progress.write_lines(job.folder.progress, lines)
     last = lines.pop() if lines and lines[-1]["step"] == len(history) else {"step": len(history)}
-    return [*lines, last | tested_part(figures)]
+    return [*lines, last | tested_part(metrics)]
 
 
 def write(
-    job: Job, outcome: Outcome, figures: dict[str, Any], scores: Batch, tested: Samples
+    job: Job, outcome: Outcome, metrics: dict[str, Any], scores: Batch, tested: Samples
 ) -> dict[str, Any]:
     """Return the figures as metrics.json holds them."""
     folder, dataset, history = job.folder, job.dataset, _history(job)["rows"]
@@ -109,16 +111,16 @@ def write(
     if outcome.left_out:
         doubtful += _contradicted(outcome.left_out, dataset.class_names)
     if doubtful or outcome.left_out:
-        figures["train"]["doubtful_labels"] = len(doubtful)
+        metrics["train"]["doubtful_labels"] = len(doubtful)
         table = [list(row[:-1]) for row in (Doubtful._fields, *doubtful)]
         write_text(folder.doubtful, as_csv(table))
     save_arrays(folder.scores, scores)
     nearest = model.scorer.banked(outcome.fitted_on, job.config)
-    lines = _progress(job, history, figures)
+    lines = _progress(job, history, metrics)
     page = render_page(
         job.config.to_dict(),
         dataset.reader,
-        figures,
+        metrics,
         scores,
         tested,
         job.ood,
@@ -127,14 +129,14 @@ def write(
         doubtful,
     )
     write_text(folder.report, page)
-    write_text(folder.set_aside, as_csv(dataset.ledger.table()))
-    outliers = [remark for remark in dataset.ledger if remark.reason == "outlier"]
+    write_text(folder.set_aside, as_csv(dataset.exclusions.table()))
+    outliers = [remark for remark in dataset.exclusions if remark.reason == "outlier"]
     names = {"model": model.id, "nearest": model.nearest, "outliers": outliers}
     write_json(folder.names, names | {"root": str(dataset.train.root or "")})
     if dataset.train.root:
         roles = {role: getattr(dataset, role).names for role in ("train", "holdout", "test")}
         write_json(folder.split, {role: names.tolist() for role, names in roles.items()})
     Events(folder.events, lines).close()
-    figures = figures | {"files_sha256": folder.checksums()}
-    write_json(folder.metrics, figures)
-    return figures
+    metrics = metrics | {"files_sha256": folder.checksums()}
+    write_json(folder.metrics, metrics)
+    return metrics

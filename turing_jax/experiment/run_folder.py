@@ -37,7 +37,7 @@ from turing_jax.runtime.storage import (
     write_json,
 )
 from turing_jax.serialization.legacy.runs import first_format, resumed_dataset, upgraded_run
-from turing_jax.serialization.saved_model import FORMAT_VERSION, NAMES, RECORD, Contents
+from turing_jax.serialization.saved_model import FORMAT_VERSION, NAMES, RECORD, ModelState
 from turing_jax.serialization.spec import reader_from, reader_spec
 
 _LIBRARIES = "turing-jax jax jaxlib flax optax orbax-checkpoint numpy scikit-learn".split()
@@ -117,9 +117,9 @@ class RunFolder:
 
     def results_for(self, inputs_digest: str) -> dict[str, Any] | None:
         """Return the metrics, if they are of these inputs and every other result is theirs."""
-        figures = read_json(self.metrics) if self.finished else {}
-        current = figures.get("inputs_sha256") == inputs_digest
-        return figures if current and figures.get("files_sha256") == self.checksums() else None
+        metrics = read_json(self.metrics) if self.finished else {}
+        current = metrics.get("inputs_sha256") == inputs_digest
+        return metrics if current and metrics.get("files_sha256") == self.checksums() else None
 
     @contextlib.contextmanager
     def locked(self, for_checkpoints: bool = False) -> Iterator[None]:
@@ -217,7 +217,7 @@ class Job:
     dataset: Dataset
     folder: RunFolder
     backbone: nnx.Module | None
-    members: list[Contents]
+    members: list[ModelState]
     origin: dict[str, str]  # digests of what the model is made from
     weights: Pretrained
     ood: dict[str, list[OodPart]]

@@ -16,7 +16,7 @@ from turing_jax.data import cache
 from turing_jax.data.dataset import load_dataset, load_ood
 from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.readers import Reader, holds_features
-from turing_jax.data.samples import Remark, Source, channel_moments
+from turing_jax.data.samples import Exclusion, Source, channel_moments
 from turing_jax.data.splits import Dataset
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results
@@ -94,7 +94,12 @@ def _inputs_digest(job: Job) -> str:
     sets = [test, *(part.samples for parts in job.ood.values() for part in parts)]
     names = [each.names.tolist() for each in (dataset.train, dataset.holdout, test)]
     tested = test.labels.tolist(), test.groups.tolist(), [each.images.digest() for each in sets]
-    made_from = saved_model.FORMAT_VERSION, job.origin, job.weights.moments, list(dataset.ledger)
+    made_from = (
+        saved_model.FORMAT_VERSION,
+        job.origin,
+        job.weights.moments,
+        list(dataset.exclusions),
+    )
     return digest((settings.evaluation_settings(job.config), made_from, names, tested))
 
 
@@ -141,11 +146,11 @@ def fitted(
     config, dataset, kind = job.config, job.dataset, kind_of(job.config)
     left_out, saved_id = None, ""
     if reused := current and kind.reuses_its_model:
-        stored = saved_model.load_contents(job.folder.model, job.backbone)
+        stored = saved_model.load_state(job.folder.model, job.backbone)
         description, scorer, fitted_on = stored.description, stored.scorer, dataset.train
         saved_id = stored.saved_id if stored.fingerprinted else ""
         names = read_json(job.folder.names) if job.folder.names.exists() else {}
-        dataset.ledger.extend(Remark(*remark) for remark in names.get("outliers", ()))
+        dataset.exclusions.extend(Exclusion(*remark) for remark in names.get("outliers", ()))
     else:
         train = partial(_network, job, has_network)
         scorer, description = kind.ready_to_fit(job.description, job.backbone, train)
@@ -158,7 +163,7 @@ def fitted(
     release_memory()
     nearest = scorer.banked(fitted_on, config).names.tolist()
     provenance = settings.public(config).to_dict()
-    model = saved_model.Contents(
+    model = saved_model.ModelState(
         description,
         scorer,
         dataset.seen,
@@ -193,7 +198,7 @@ def prepare(
         check_order(backbone, dataset.reader.shape)
     groups = [each.groups.tolist() for each in (dataset.train, dataset.holdout, dataset.ordinary)]
     if config.data.add:
-        groups += [dataset.train.picked.tolist(), dataset.train.vouched.tolist()]
+        groups += [dataset.train.train_only.tolist(), dataset.train.reviewed.tolist()]
         groups.append(dataset.new_classes)
     origin = {"data_sha256": data_digest, "groups_sha256": digest(groups)}
     origin |= {"members_sha256": members_digest(members), "backbone_sha256": weights.sha256}
@@ -235,22 +240,22 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
         _warn_if_edited(job)
         _warn_if_less_is_added(job)
         has_network, current = _stored_model(job)
-        if not (current and (figures := folder.results_for(inputs_digest))):
+        if not (current and (metrics := folder.results_for(inputs_digest))):
             # No result is touched until the new ones are in hand.
             outcome = fitted(job, has_network, current)
-            figures, scores, tested = results.measure(job, outcome)
+            metrics, scores, tested = results.measure(job, outcome)
             barrier()
             if is_writer():
                 folder.metrics.unlink(missing_ok=True)
                 folder.record(config, job.facts, training=not (resumes or current))
                 if not (current and saved_model.is_saved(outcome.model, folder.model)):
                     saved_model.save_model(outcome.model, folder.model)
-                figures = results.write(
-                    job, outcome, figures | {"inputs_sha256": inputs_digest}, scores, tested
+                metrics = results.write(
+                    job, outcome, metrics | {"inputs_sha256": inputs_digest}, scores, tested
                 )
             barrier()
     cache.tidy()
-    return figures
+    return metrics
 
 
 def run(

@@ -12,12 +12,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from turing_jax.config import numbers
-from turing_jax.data.samples import Ledger
+from turing_jax.data.samples import ExclusionLog
 from turing_jax.errors import TuringError
-from turing_jax.evaluation.evaluate import Judge, evaluate
+from turing_jax.evaluation.evaluate import Evaluator, evaluate
 from turing_jax.experiment.members import assemble
 from turing_jax.experiment.run_folder import Job, Snapshot, save_arrays
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.network import halves_of, mesh_of
 from turing_jax.heads.scorer import Description
 from turing_jax.kinds import network_scorer
@@ -27,7 +27,7 @@ from turing_jax.models.layers import fold, normalise
 from turing_jax.models.state import Fitted, set_arrays, set_mode, variables, with_arrays
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for, to_host
 from turing_jax.runtime.process import note, release_memory
-from turing_jax.serialization.saved_model import Contents, load_contents
+from turing_jax.serialization.saved_model import ModelState, load_state
 from turing_jax.training import progress
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Augmentation, Feed
@@ -60,7 +60,9 @@ class _Holdout:
             count = max(_FEWEST_JUDGED, affordable)
         self.samples = halves_of(job.dataset.holdout)[0].select(slice(count))
         network = _Predictions(method, job.description)
-        self.run = Pass(network, ("heads",), job.config.eval.batch_size, mesh, prepare=False)
+        self.run = BatchedForward(
+            network, ("heads",), job.config.eval.batch_size, mesh, prepare=False
+        )
 
     def accuracies(self, arrays: dict[str, Array]) -> list[float]:
         """The arrays stay on the devices: a trip to the host takes longer than the images do."""
@@ -71,16 +73,16 @@ class _Holdout:
 
 def _test(job: Job, method: Method) -> dict[str, Any]:
     """Fit and evaluate as at the end of the run, which also says all that would be said here."""
-    config, dataset = job.config, replace(job.dataset, ledger=Ledger())
+    config, dataset = job.config, replace(job.dataset, exclusions=ExclusionLog())
     with warnings.catch_warnings(action="ignore"):
         scorer = network_scorer(method, job.description)
         encode = scorer.encoder.for_samples(config.eval.batch_size)
         scorer.fit(dataset, config, encode)
-        model = Contents(job.description, scorer, dataset.seen)
-        judge = Judge(model, encode, config.eval.batch_size, scorer.head.mesh())
-        figures, _ = evaluate(judge, dataset.test, job.ood)
+        model = ModelState(job.description, scorer, dataset.seen)
+        evaluator = Evaluator(model, encode, config.eval.batch_size, scorer.head.mesh())
+        metrics, _ = evaluate(evaluator, dataset.test, job.ood)
     release_memory()
-    return tested_part(figures)
+    return tested_part(metrics)
 
 
 class RunWatcher(Watcher):
@@ -196,7 +198,7 @@ def network(job: Job, has_network: bool) -> tuple[Method, Description]:
         return method, description
     if is_writer():
         note("Fitting again on the network in model/; nothing is trained")
-    before = load_contents(job.folder.model, job.backbone)
+    before = load_state(job.folder.model, job.backbone)
     method, kept = description.build_method(job.backbone), variables(before.scorer.head.method)  # type: ignore[attr-defined]
     fold(method)
     set_arrays(method, {n: v.get_value() for n, v in kept.items() if not isinstance(v, Fitted)})

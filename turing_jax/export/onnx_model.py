@@ -22,7 +22,7 @@ from turing_jax.methods.base import Method
 from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import replacing
 from turing_jax.runtime.tables import empty_table
-from turing_jax.serialization.saved_model import Contents
+from turing_jax.serialization.saved_model import ModelState
 
 # Of the uncertainty. docs/export.md sets it beside what float32 and 16 bits were found to do.
 _ABSOLUTE, _RELATIVE = 0.01, 0.001
@@ -92,7 +92,7 @@ def int8_encoding(encoder: Encoder, reader: Reader) -> Encode:
 
 
 def export_onnx(
-    model: Contents,
+    model: ModelState,
     path: Path,
     limits: Thresholds,
     any_size: bool,

@@ -7,7 +7,6 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
-from turing_jax import metrics
 from turing_jax.calibration import conformal
 from turing_jax.calibration.verdict import MAP, SCORE, Verdict
 from turing_jax.data.discovery.masks import read_mask
@@ -15,6 +14,7 @@ from turing_jax.data.ood import UNSEEN
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.heads.forward import Batch
+from turing_jax.metrics import detection
 
 Map = Float[np.ndarray, "height width"]
 Mask = Bool[np.ndarray, "height width"]
@@ -88,7 +88,7 @@ class PixelCounts:
             self.overlap += np.bincount(bins[truth], 1 / np.bincount(region)[region], _BINS)
             self.regions += int(region.max())
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """AUPRO weighs every region alike, however small, up to 30% of good pixels marked."""
         good, found = np.cumsum(self.good), np.cumsum(self.defective)
         precision = found / np.maximum(found + good, 1)
@@ -105,7 +105,7 @@ class Judged(NamedTuple):
     outputs: Batch
 
 
-def pixel_figures(
+def pixel_metrics(
     good: Judged,
     defective: list[Judged],
     reader: Reader,
@@ -122,7 +122,7 @@ def pixel_figures(
     for grid, ((samples, _), row, mask) in zip(grids, pictures, strict=True):
         heat = enlarge(grid, samples.own_size(row), reader)
         counts.add(heat, read_mask(mask) if mask else np.zeros(heat.shape, bool))
-    return counts.figures() | {"masks": len(pictures) - len(good.samples)}
+    return counts.metrics() | {"masks": len(pictures) - len(good.samples)}
 
 
 def inspected(
@@ -132,8 +132,8 @@ def inspected(
     held, defective = verdict.calibration_size, list(sets.values())
     kinds, p_values, scores = list[str](), list[float](), list[float]()
     for name, (samples, outputs) in sets.items():
-        labelled = name == UNSEEN and samples.kinds is not None
-        kinds += map(str, samples.kinds) if labelled else [name] * len(samples)
+        labelled = name == UNSEEN and samples.given_labels is not None
+        kinds += map(str, samples.given_labels) if labelled else [name] * len(samples)
         p_values += outputs["p_value"].tolist()
         scores += outputs[SCORE + "fused"].tolist()
 
@@ -147,13 +147,13 @@ def inspected(
     of_kind = {kind: caught[np.array(kinds) == kind] for kind in sorted(set(kinds))}
     rates = {rate for rate in _RATES if not conformal.shortfall(held, rate)}
     rates |= {verdict.default_rate, 1 / (held + 1)} if held else set()
-    detection = metrics.detection(good.outputs[SCORE + "fused"], np.array(scores)) if kinds else {}
+    found = detection(good.outputs[SCORE + "fused"], np.array(scores)) if kinds else {}
     return {
         "good": len(good.samples),
         "defective": len(kinds),
         **counts(verdict.default_rate),
         "kinds": {kind: {"images": len(c), "caught": int(c.sum())} for kind, c in of_kind.items()},
         "rates": [counts(rate) for rate in sorted(rates)],
-        "auroc": detection.get("auroc"),
-        "pixels": pixel_figures(good, defective, reader),
+        "auroc": found.get("auroc"),
+        "pixels": pixel_metrics(good, defective, reader),
     }

@@ -19,7 +19,7 @@ from turing_jax.data.discovery.masks import read_mask
 from turing_jax.data.images.preprocess import MARGIN_GREY, Preprocessing
 from turing_jax.data.samples import Images, Samples
 from turing_jax.errors import TuringError
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import Description, Encode, Encoder
 from turing_jax.methods.base import as_map, stage_shapes
 from turing_jax.models.backbones import backbone_of, build_backbone, load_weights
@@ -75,7 +75,7 @@ class FrozenBackbone(Encoder):
         return min(wanted, each * max(2, local_mesh().size)) if on_cpu() else wanted
 
     def for_samples(self, batch_size: int, owner: Path | None = None) -> Encode:
-        run = Pass(self, ["embedding"], self.batch_size(batch_size), local_mesh())
+        run = BatchedForward(self, ["embedding"], self.batch_size(batch_size), local_mesh())
         if owner is None:
             return lambda samples, label: Images(run(samples.images, label)["embedding"])
         facts = self.shape, self.mean, self.std, self.stage_names, np.round(self.probe, 3).tolist()
@@ -220,7 +220,7 @@ class PatchTokens(FrozenBackbone):
 
     def for_samples(self, batch_size: int, owner: Path | None = None) -> Encode:
         """Tokens take megabytes for each picture, so they go to a temporary file and no cache."""
-        run = Pass(self, ["embedding"], self.batch_size(batch_size), local_mesh())
+        run = BatchedForward(self, ["embedding"], self.batch_size(batch_size), local_mesh())
         size = (1 + math.prod(self.grid)) * math.prod(self.token_shape)
 
         def encode(samples: Samples, label: str) -> Images:

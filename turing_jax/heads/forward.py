@@ -51,7 +51,7 @@ def _refuse_if_forked() -> None:
         )
 
 
-class Pass:
+class BatchedForward:
     """Computes a module's outputs by name, in batches.
 
     The last batch is padded, and the padding is cut from what is returned. With several processes

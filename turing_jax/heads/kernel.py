@@ -349,7 +349,7 @@ class Solved(Head):
         """Change a few pictures, and see what exits that were solved without them make of that."""
         # By their hashes, so that nearly the same ones are chosen after pictures are added.
         order = np.argsort(samples.hashes)
-        order = order[~samples.picked[order]]
+        order = order[~samples.train_only[order]]
         probes = order[np.sort(firsts(samples.groups[order]))]
         if samples.picture(0) is None or len(probes) < 2 * _PROBES or len(self.sources) < 2:
             return None
@@ -378,11 +378,14 @@ class Solved(Head):
             )
         x = fitting.encode(samples, "training")
         far = (
-            self.exits.outliers(self._tables(x), samples.labels, samples.groups) & ~samples.vouched
+            self.exits.outliers(self._tables(x), samples.labels, samples.groups) & ~samples.reviewed
         )
         lost = len(set(samples.groups[far]))
         if lost:
-            x, samples = x.select(~far), dataset.ledger.without(samples, far, "training", "outlier")
+            x, samples = (
+                x.select(~far),
+                dataset.exclusions.without(samples, far, "training", "outlier"),
+            )
         gates, held = self._gates(x, samples, fitting), self._solve(x, samples, fitting)
         exits = [held.extra[f"{SCORE}exit{number + 1}"] for number in range(len(self.shapes))]
         remoteness = np.column_stack(exits)

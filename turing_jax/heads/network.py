@@ -16,7 +16,7 @@ from turing_jax.calibration.verdict import SCORE, HeadOutputs
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import by_group
 from turing_jax.grouping import limit
-from turing_jax.heads.forward import Batch, Pass
+from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.heads.scorer import DETECTORS_INPUT, RAW_OUTPUTS, Description, Fitting, Head
 from turing_jax.methods.base import Method, Outputs
 from turing_jax.methods.turing.laplace import fitting_posteriors
@@ -214,7 +214,7 @@ class Network(Head):
         moments = [Moments(len(fitting.dataset.class_names)) for _ in self.densities]
         needs = {need: DETECTORS_INPUT + need for need in sorted(detectors.needs - {"head"})}
         needs |= {"last_layer": "last_inputs"} if "last_layer" in needs else {}
-        run = Pass(
+        run = BatchedForward(
             self, ["phi", "statistics", *needs.values()], config.eval.batch_size, self.mesh()
         )
 
@@ -258,7 +258,7 @@ class Network(Head):
             self.scaling.put(temperature=[fit_temperature(tuned.extra["logits"], tuning.labels)])
         held = self.score(calibrating, calibrating.images, size)
         if calibrating.sketches is not None:  # a published set is taken as it is
-            held = held.without_outliers(dataset.ledger, "hold-out")
+            held = held.without_outliers(dataset.exclusions, "hold-out")
         self.calibrate(
             fitting,
             held,

@@ -271,15 +271,15 @@ class Patches(Head):
         evidence = found["raw_evidence"][:, -1:]
         far = outliers.far_out(evidence, samples.labels, samples.groups, _FAR_EVIDENCE)
         group, sizes = group_sizes(samples.groups)
-        far &= (sizes[group] < _FEWEST_OF_A_VARIANT) & ~samples.vouched
+        far &= (sizes[group] < _FEWEST_OF_A_VARIANT) & ~samples.reviewed
         if lost := len(set(samples.groups[far])):
-            samples = dataset.ledger.without(samples, far, "training", "outlier")
+            samples = dataset.exclusions.without(samples, far, "training", "outlier")
             found = self._solve(tokens.select(~far), samples.groups, config)
         with fitting.detectors.fitting(samples.labels, config.posthoc.bank_size) as add:
             add(slice(len(samples)), {name: found[name] for name in RAW_OUTPUTS})
         own = {name: found[name] for name in (RAW_MAP, *(SCORE + each for each in self.sources))}
         held = Scored(samples, HeadOutputs.of(found), own, lost)
-        if len(set(samples.groups[~samples.picked])) >= _FEWEST_GROUPS:
+        if len(set(samples.groups[~samples.train_only])) >= _FEWEST_GROUPS:
             self.calibrate(fitting, held, scale_temperature=False)
         else:
             fitting.verdict.state.put(standardisation=_USUAL_SCALES)

@@ -23,11 +23,11 @@ from turing_jax.calibration.verdict import (
 )
 from turing_jax.config import Config
 from turing_jax.data.readers import Reader
-from turing_jax.data.samples import ClassName, Images, Ledger, Samples
+from turing_jax.data.samples import ClassName, ExclusionLog, Images, Samples
 from turing_jax.data.splits import Dataset
 from turing_jax.errors import TuringError
 from turing_jax.grouping import limit
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.methods import method_class
 from turing_jax.methods.base import Blueprint, Method
 from turing_jax.models.state import Arrays, stored_as
@@ -68,7 +68,7 @@ class Description:
         return method_class(self.config.method)(self.blueprint(backbone))
 
 
-class Panel(nnx.Module):
+class DetectorSet(nnx.Module):
     """A model's detectors, with their states. They share every pass."""
 
     def __init__(self, setup: Setup, names: Iterable[str]) -> None:
@@ -157,12 +157,12 @@ class Scored:
 
     def fair(self) -> "Scored":
         """Those from which a rate may be stated."""
-        return self.select(np.flatnonzero(~self.samples.picked))
+        return self.select(np.flatnonzero(~self.samples.train_only))
 
-    def without_outliers(self, exclusions: Ledger, where: str) -> "Scored":
+    def without_outliers(self, exclusions: ExclusionLog, where: str) -> "Scored":
         samples = self.samples
         far = far_out(self.head.raw_evidence, samples.labels, samples.groups, _FAR_EVIDENCE)
-        far &= ~samples.vouched
+        far &= ~samples.reviewed
         exclusions.add(samples.names[far], where, "outlier")
         return replace(self.select(np.flatnonzero(~far)), outliers=len(set(samples.groups[far])))
 
@@ -178,7 +178,7 @@ class Fitting(NamedTuple):
     dataset: Dataset
     config: Config
     encode: Encode
-    detectors: Panel
+    detectors: DetectorSet
     verdict: Verdict
 
 
@@ -221,7 +221,9 @@ class Head(nnx.Module):
     def score(
         self, samples: Samples, encoded: Images, batch_size: int, extra: Iterable[str] = ()
     ) -> Scored:
-        found = Pass(self, (*HEAD_OUTPUTS, *extra), batch_size, self.mesh())(encoded, "calibrating")
+        found = BatchedForward(self, (*HEAD_OUTPUTS, *extra), batch_size, self.mesh())(
+            encoded, "calibrating"
+        )
         return Scored(samples, HeadOutputs.of(found), {name: found[name] for name in extra})
 
     def calibrate(self, fitting: Fitting, held: Scored, **options: Any) -> None:
@@ -230,14 +232,16 @@ class Head(nnx.Module):
         if len(dataset.ordinary):
             encoded = fitting.encode(dataset.ordinary, "validation")
             more = self.score(dataset.ordinary, encoded, fitting.config.eval.batch_size)
-            calibrating += more.without_outliers(dataset.ledger, "validation").calibration_set()
+            calibrating += more.without_outliers(dataset.exclusions, "validation").calibration_set()
         fitting.verdict.fit(calibrating, dataset.new_classes, **options)
 
 
 class Scorer(nnx.Module):
     array_keys = stored_as("encoder", "head", "verdict", "detectors")
 
-    def __init__(self, encoder: Encoder, head: Head, verdict: Verdict, detectors: Panel) -> None:
+    def __init__(
+        self, encoder: Encoder, head: Head, verdict: Verdict, detectors: DetectorSet
+    ) -> None:
         self.encoder, self.head, self.verdict, self.detectors = encoder, head, verdict, detectors
 
     @classmethod
@@ -251,8 +255,10 @@ class Scorer(nnx.Module):
         """Without `detectors`, it has those that the config asks for."""
         posthoc = description.config.posthoc
         names = applicable(posthoc.detectors, head.offers) if detectors is None else detectors
-        panel = Panel(Setup(len(description.class_names), posthoc.neighbours), names)
-        return cls(encoder, head, Verdict(head.sources, head.gates, description.constants), panel)
+        detector_set = DetectorSet(Setup(len(description.class_names), posthoc.neighbours), names)
+        return cls(
+            encoder, head, Verdict(head.sources, head.gates, description.constants), detector_set
+        )
 
     @property
     def score_names(self) -> tuple[str, ...]:

@@ -70,7 +70,7 @@ def published(config: Config) -> dict[tuple[str, str], float]:
 class Run:
     config: Config
     settings: dict[str, Any]  # those that tell one experiment from another
-    figures: dict[str, Any]
+    metrics: dict[str, Any]
     run_time: float | None = None  # relative to the plain network
     data_digest: str = ""
     code_digest: str = ""
@@ -90,14 +90,14 @@ class Cell(NamedTuple):
 
 def _values(run: Run, score: str, wanted: Sequence[str]) -> dict[tuple[str, str], float]:
     """By figure and column."""
-    figures = run.figures
-    own: dict[str, Any] = figures | {"run time": run.run_time}
+    metrics = run.metrics
+    own: dict[str, Any] = metrics | {"run time": run.run_time}
     values = {("classification", name): own[name] for name in OF_THE_MODEL if own[name] is not None}
     sets = {
-        **figures["ood"],
-        **openood_means(figures),
-        **{f"errors with {name}": s for name, s in figures["joined_misclassification"].items()},
-        "own errors": figures["misclassification"],
+        **metrics["ood"],
+        **openood_means(metrics),
+        **{f"errors with {name}": s for name, s in metrics["joined_misclassification"].items()},
+        "own errors": metrics["misclassification"],
     }
     return values | {
         (figure, name): scores[score][FIGURES[figure].key]
@@ -162,7 +162,7 @@ def _grouped(runs: list[Run]) -> list[list[Run]]:
 
 
 def _chosen_scores(runs: list[Run], wanted: Sequence[str]) -> set[str]:
-    there = in_order({name for run in runs for name in run.figures["misclassification"]})
+    there = in_order({name for run in runs for name in run.metrics["misclassification"]})
     exits = {name for name in there if name.removeprefix("exit").isdigit()}
     for name in wanted:
         if name not in (*there, "exits", "all"):
@@ -184,19 +184,19 @@ def _marked(rivals: list[Cell]) -> list[Cell]:
 
 
 def cells(
-    runs: list[Run], figures: Sequence[str] = ("auroc",), scores: Sequence[str] = ()
+    runs: list[Run], measures: Sequence[str] = ("auroc",), scores: Sequence[str] = ()
 ) -> list[Cell]:
     """Without `scores`, all but single exits'. Only rows of one test set vie for the best."""
     groups, chosen = _grouped(runs), _chosen_scores(runs, scores)
     result, contests = [], defaultdict(list)
     for label, group in zip(_labels(groups), groups, strict=True):
         paper, settings = published(group[0].config), group[0].settings
-        own = in_order({name for run in group for name in run.figures["misclassification"]})
+        own = in_order({name for run in group for name in run.metrics["misclassification"]})
         # A model that has none of the chosen scores still has its accuracy.
         for score in [name for name in own if name in chosen] or [""]:
             samples = defaultdict(list)
             for run in group:
-                for place, value in _values(run, score, figures).items():
+                for place, value in _values(run, score, measures).items():
                     samples[place].append(value)
             for (figure, column), values in samples.items():
                 std = float(np.std(values, ddof=1)) if len(values) > 1 else math.nan

@@ -56,7 +56,7 @@ def _as_text(value: Any) -> Any:
 def render_page(
     config: dict[str, Any],
     reader: Reader,
-    figures: dict[str, Any],
+    metrics: dict[str, Any],
     scores: plots.Scores,
     tested: Samples,
     ood: dict[str, list[OodPart]],
@@ -65,15 +65,15 @@ def render_page(
     doubtful: list[Doubtful] | None = None,
     changed: list[Change] | None = None,
 ) -> str:
-    classes, inspected = len(figures["class_names"]), figures.get("inspection")
+    classes, inspected = len(metrics["class_names"]), metrics.get("inspection")
     sections = {
-        "Is the image foreign?": plots.histograms(scores, figures)
-        + plots.roc_curves(scores, figures),
-        "Is the prediction wrong?": plots.calibration(scores, figures) if classes > 1 else [],
-        "Learning curves": learning_curves(progress or [], figures),
-        "Heads": plots.heads(figures) + plots.early_exit(figures),
+        "Is the image foreign?": plots.histograms(scores, metrics)
+        + plots.roc_curves(scores, metrics),
+        "Is the prediction wrong?": plots.calibration(scores, metrics) if classes > 1 else [],
+        "Learning curves": learning_curves(progress or [], metrics),
+        "Heads": plots.heads(metrics) + plots.early_exit(metrics),
     }
-    present = [item for item in figures["classes"].items() if item[1]["images"]]
+    present = [item for item in metrics["classes"].items() if item[1]["images"]]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("turing_jax.report", "."),
         autoescape=True,
@@ -83,25 +83,25 @@ def render_page(
     return environment.get_template("page.html").render(
         config=config,
         settings=flatten(config),
-        figures=figures,
-        answers=answers(figures),
-        caveats=caveats(figures),
-        promises=promise_table(figures),
+        metrics=metrics,
+        answers=answers(metrics),
+        caveats=caveats(metrics),
+        promises=promise_table(metrics),
         with_interval=with_interval,
         weakest=sorted(present, key=lambda item: item[1]["recall"])[:_MOST_CLASS_ROWS],
-        matrix=figures["confusion"] if 1 < classes <= _MOST_CLASSES_IN_A_MATRIX else None,
-        score_tables=[auroc_table(figures), openood_table(figures)],
+        matrix=metrics["confusion"] if 1 < classes <= _MOST_CLASSES_IN_A_MATRIX else None,
+        score_tables=[auroc_table(metrics), openood_table(metrics)],
         sections={title: list(map(_plot, each)) for title, each in sections.items() if each},
-        galleries={} if inspected else galleries(figures, scores, tested, nearest),
+        galleries={} if inspected else galleries(metrics, scores, tested, nearest),
         inspection=inspected
         and {
             "tables": [kind_table(inspected), rate_table(inspected)],
-            "cases": inspection_cases(reader, figures, scores, tested, ood),
+            "cases": inspection_cases(reader, metrics, scores, tested, ood),
         },
-        against="against" in figures
+        against="against" in metrics
         and {
-            "sentences": change_sentences(figures["against"]),
-            "table": change_table(figures["against"]),
+            "sentences": change_sentences(metrics["against"]),
+            "table": change_table(metrics["against"]),
             "cards": change_cards(changed or []),
         },
         doubtful=doubtful_cards(doubtful or []),

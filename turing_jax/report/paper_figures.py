@@ -27,7 +27,7 @@ def accuracy_curves(runs: list[Run]) -> Figure:
             points = defaultdict(list)
             for run in runs:
                 if run.config.model.spectral_norm == norm and not run.config.data[fixed]:
-                    points[run.config.data[varied]].append(run.figures["accuracy"])
+                    points[run.config.data[varied]].append(run.metrics["accuracy"])
             levels = sorted(points)
             means, stds = ([of(points[level]) for level in levels] for of in (np.mean, np.std))
             axes.errorbar(levels, means, stds, marker="o", capsize=3, label=name)

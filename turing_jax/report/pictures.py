@@ -87,12 +87,12 @@ def card_of(name: str, pixels: np.ndarray | None) -> dict[str, Any]:
 
 
 def galleries(
-    figures: dict[str, Any],
+    metrics: dict[str, Any],
     scores: Mapping[str, np.ndarray],
     tested: Samples,
     nearest: Samples | None,
 ) -> dict[str, list[dict[str, Any]]]:
-    names, reasons = figures["class_names"], list(figures["verdict"]["sets"]["test"]["reasons"])
+    names, reasons = metrics["class_names"], list(metrics["verdict"]["sets"]["test"]["reasons"])
     test = {key[5:]: values for key, values in scores.items() if key.startswith("test/")}
 
     def card(row: int) -> dict[str, Any]:
@@ -112,7 +112,7 @@ def galleries(
         }
 
     familiar, confident = np.argsort(test["fused"]), np.argsort(-test["confidence"])
-    flagged = round(figures["verdict"]["sets"]["test"]["flagged"] * len(familiar))
+    flagged = round(metrics["verdict"]["sets"]["test"]["flagged"] * len(familiar))
     wrong = confident[(test["prediction"] != test["label"])[confident]]
     return {
         "flagged": [explained(row) for row in familiar[::-1][: min(flagged, _SIZE)]],
@@ -171,13 +171,13 @@ def _card(
 
 def inspection_cases(
     reader: Reader,
-    figures: dict[str, Any],
+    metrics: dict[str, Any],
     scores: Mapping[str, np.ndarray],
     tested: Samples,
     ood: Mapping[str, list[OodPart]],
 ) -> dict[str, list[dict[str, Any]]]:
     """The worst misses and false alarms, and defects that were caught, each under its heading."""
-    held, rate = (figures["verdict"][key] for key in ("calibration_images", "false_alarm_rate"))
+    held, rate = (metrics["verdict"][key] for key in ("calibration_images", "false_alarm_rate"))
     defective = {name: parts[0].samples for name, parts in ood.items() if len(parts) == 1}
 
     def rising(sets: dict[str, Samples], flagged: bool) -> Iterator[tuple[float, str, Any]]:

@@ -8,7 +8,7 @@ from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from turing_jax import metrics
+from turing_jax.metrics import reliability, risk_coverage, roc
 from turing_jax.report.summary import in_order
 from turing_jax.runtime.process import printable
 
@@ -43,21 +43,21 @@ def panel(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def head_names(figures: dict[str, Any]) -> list[str]:
-    count = len(figures["heads"]["accuracy"])
-    if figures["heads"]["weight"]:
+def head_names(metrics: dict[str, Any]) -> list[str]:
+    count = len(metrics["heads"]["accuracy"])
+    if metrics["heads"]["weight"]:
         return [*(f"exit{number}" for number in range(1, count)), "last"]
     return [f"member{number}" for number in range(1, count + 1)] if count > 1 else ["last"]
 
 
-def main_scores(figures: dict[str, Any]) -> list[str]:
+def main_scores(metrics: dict[str, Any]) -> list[str]:
     hidden = ("exit", "confidence", "entropy")
-    names = in_order(figures["misclassification"])
+    names = in_order(metrics["misclassification"])
     return [name for name in names if not name.startswith(hidden)][:_MOST_CURVES]
 
 
-def early_exit(figures: dict[str, Any]) -> list[Figure]:
-    if not (points := figures.get("early_exit")):
+def early_exit(metrics: dict[str, Any]) -> list[Figure]:
+    if not (points := metrics.get("early_exit")):
         return []
     title = "Early exit, by threshold"
     figure, axes = panel(title, "operations, as a share of the plain network's", "test accuracy")
@@ -65,17 +65,17 @@ def early_exit(figures: dict[str, Any]) -> list[Figure]:
     for point in points[::2]:
         place = point["work"], point["accuracy"]
         axes.annotate(f"{point['threshold']:g}", place, (4, -9), textcoords="offset points", size=7)
-    axes.axhline(figures["accuracy"], linestyle=":", color="grey", label="without early exit")
+    axes.axhline(metrics["accuracy"], linestyle=":", color="grey", label="without early exit")
     axes.legend(fontsize="small", loc="lower right")
     return [figure]
 
 
-def heads(figures: dict[str, Any]) -> list[Figure]:
+def heads(metrics: dict[str, Any]) -> list[Figure]:
     plots = []
     for key, title in (("accuracy", "Test accuracy of each head"), ("weight", "Weight in turing")):
-        if len(values := figures["heads"][key]) > 1:
+        if len(values := metrics["heads"][key]) > 1:
             figure, axes = panel(title, "", key)
-            bars = axes.bar(head_names(figures)[: len(values)], values)
+            bars = axes.bar(head_names(metrics)[: len(values)], values)
             axes.bar_label(bars, fmt="%.2f", fontsize="small")
             axes.margins(y=0.1)
             axes.tick_params(axis="x", rotation=45)
@@ -83,10 +83,10 @@ def heads(figures: dict[str, Any]) -> list[Figure]:
     return plots
 
 
-def histograms(scores: Scores, figures: dict[str, Any]) -> list[Figure]:
+def histograms(scores: Scores, metrics: dict[str, Any]) -> list[Figure]:
     plots = []
-    for score in main_scores(figures)[:3]:
-        sets = {name: scores[f"{name}/{score}"].astype(float) for name in ("test", *figures["ood"])}
+    for score in main_scores(metrics)[:3]:
+        sets = {name: scores[f"{name}/{score}"].astype(float) for name in ("test", *metrics["ood"])}
         low, high = np.quantile(np.concatenate(list(sets.values())), [0.002, 0.98])
         edges = np.linspace(low, max(high, low + 1e-6), 41)
         figure, axes = panel(score, "more uncertain →", "share of the set")
@@ -98,32 +98,32 @@ def histograms(scores: Scores, figures: dict[str, Any]) -> list[Figure]:
     return plots
 
 
-def roc_curves(scores: Scores, figures: dict[str, Any]) -> list[Figure]:
+def roc_curves(scores: Scores, metrics: dict[str, Any]) -> list[Figure]:
     plots = []
-    for name in figures["ood"]:
+    for name in metrics["ood"]:
         figure, axes = panel(f"ROC: {name}", "test images flagged", "OOD images flagged")
-        for score in main_scores(figures):
-            label = f"{score} {figures['ood'][name][score]['auroc']:.3f}"
-            axes.plot(*metrics.roc(scores[f"test/{score}"], scores[f"{name}/{score}"]), label=label)
+        for score in main_scores(metrics):
+            label = f"{score} {metrics['ood'][name][score]['auroc']:.3f}"
+            axes.plot(*roc(scores[f"test/{score}"], scores[f"{name}/{score}"]), label=label)
         axes.plot([0, 1], [0, 1], ":", color="grey")
         axes.legend(fontsize="small", loc="lower right")
         plots.append(figure)
     return plots
 
 
-def calibration(scores: Scores, figures: dict[str, Any]) -> list[Figure]:
+def calibration(scores: Scores, metrics: dict[str, Any]) -> list[Figure]:
     correct = scores["test/prediction"] == scores["test/label"]
     diagram, axes = panel("Reliability", "confidence", "accuracy")
     axes.plot([0, 1], [0, 1], ":", color="grey")
-    shares, confidence, accuracy = metrics.reliability(scores["test/confidence"], correct)
+    shares, confidence, accuracy = reliability(scores["test/confidence"], correct)
     axes.plot(confidence, accuracy, linewidth=1)
     axes.scatter(confidence, accuracy, 10 + 300 * shares, label="area: share of the images")
     axes.legend(fontsize="small", markerscale=0.5)
     risk, axes = panel("Risk against coverage", "share of images answered", "error rate")
-    ranked = {name: scores[f"test/{name}"] for name in main_scores(figures)[:3]}
+    ranked = {name: scores[f"test/{name}"] for name in main_scores(metrics)[:3]}
     for name, values in ({"confidence": -scores["test/confidence"]} | ranked).items():
-        label = f"{name}, area {figures['misclassification'][name]['aurc']:.4f}"
-        axes.plot(*metrics.risk_coverage(values, ~correct), label=label)
+        label = f"{name}, area {metrics['misclassification'][name]['aurc']:.4f}"
+        axes.plot(*risk_coverage(values, ~correct), label=label)
     axes.legend(fontsize="small")
     return [diagram, risk]
 
@@ -140,7 +140,7 @@ def _plot(title: str, unit: str, lines: Lines, curves: dict[str, list[float]]) -
     return figure
 
 
-def learning_curves(lines: Lines, figures: dict[str, Any]) -> list[Figure]:
+def learning_curves(lines: Lines, metrics: dict[str, Any]) -> list[Figure]:
     if not (lines := [line for line in lines if "epoch" in line]):
         return []
     plots = [
@@ -150,17 +150,17 @@ def learning_curves(lines: Lines, figures: dict[str, Any]) -> list[Figure]:
     titles = {"train_accuracy": "Training accuracy", "holdout_accuracy": "Hold-out accuracy"}
     for key, title in titles.items():
         if known := [line for line in lines if key in line]:
-            heads = enumerate(head_names(figures))
+            heads = enumerate(head_names(metrics))
             curves = {name: [line[key][at] for line in known] for at, name in heads}
             plots.append(_plot(title, "accuracy", known, curves))
     if len(tested := [line for line in lines if "test" in line]) > 1:
         accuracy = {"accuracy": [line["test"]["accuracy"] for line in tested]}
         plots.append(_plot("Test accuracy", "accuracy", tested, accuracy))
-        for name in figures["ood"]:
+        for name in metrics["ood"]:
             # The sets and the detectors may have been changed on the way.
             aurocs = [line["auroc"].get(name, {}) for line in tested]
             curves = {
-                s: [each.get(s, float("nan")) for each in aurocs] for s in main_scores(figures)
+                s: [each.get(s, float("nan")) for each in aurocs] for s in main_scores(metrics)
             }
             plots.append(_plot(f"Against {name}", "AUROC", tested, curves))
     return plots

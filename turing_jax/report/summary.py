@@ -28,27 +28,27 @@ def with_interval(share: float | None, count: int) -> str:
     return f"{share:.1%} ({100 * low:.{digits}f} to {high:.{digits}%})"
 
 
-def _independent(figures: dict[str, Any], name: str) -> int:
+def _independent(metrics: dict[str, Any], name: str) -> int:
     """Intervals go by the number of groups."""
-    return figures["groups"] if name == "test" and "groups" in figures else figures["images"][name]
+    return metrics["groups"] if name == "test" and "groups" in metrics else metrics["images"][name]
 
 
-def _right(figures: dict[str, Any]) -> list[str]:
-    count, groups = figures["images"]["test"], _independent(figures, "test")
+def _right(metrics: dict[str, Any]) -> list[str]:
+    count, groups = metrics["images"]["test"], _independent(metrics, "test")
     in_groups = f" in {groups:,} groups" * (groups < count)
-    lines = [f"{with_interval(figures['accuracy'], groups)} of {count:,} images{in_groups}."]
-    present = {name: each for name, each in figures["classes"].items() if each["images"]}
+    lines = [f"{with_interval(metrics['accuracy'], groups)} of {count:,} images{in_groups}."]
+    present = {name: each for name, each in metrics["classes"].items() if each["images"]}
     name, worst = min(present.items(), key=lambda item: item[1]["recall"])
-    if worst["recall"] < figures["accuracy"]:
+    if worst["recall"] < metrics["accuracy"]:
         found = with_interval(worst["recall"], -(-worst["images"] * groups // count))
         lines.append(f"The weakest class is {name}: {found} of {worst['images']:,}.")
     return lines
 
 
-def _confused(figures: dict[str, Any]) -> list[str]:
-    if figures["confusion"] is None:
+def _confused(metrics: dict[str, Any]) -> list[str]:
+    if metrics["confusion"] is None:
         return ["There are too many classes to list pairs."]
-    counts, names = np.array(figures["confusion"]), figures["class_names"]
+    counts, names = np.array(metrics["confusion"]), metrics["class_names"]
     errors = counts - np.diag(np.diag(counts))
     worst = np.argsort(-errors, axis=None, kind="stable")[:_MOST_PAIRS]
     return [
@@ -58,18 +58,18 @@ def _confused(figures: dict[str, Any]) -> list[str]:
     ] or ["None."]
 
 
-def _flagged(figures: dict[str, Any]) -> list[str]:
-    verdict, lines = figures["verdict"], []
+def _flagged(metrics: dict[str, Any]) -> list[str]:
+    verdict, lines = metrics["verdict"], []
     for name, each in verdict["sets"].items():
-        found = with_interval(each["flagged"], _independent(figures, name))
+        found = with_interval(each["flagged"], _independent(metrics, name))
         expected = f"ordinary images, where {verdict['false_alarm_rate']:.1%} is expected"
         lines.append(f"{found} of {expected if name == 'test' else name}.")
     return lines
 
 
-def _accepted(figures: dict[str, Any]) -> list[str]:
+def _accepted(metrics: dict[str, Any]) -> list[str]:
     lines = []
-    for rate, each in figures["accepted"].items():
+    for rate, each in metrics["accepted"].items():
         found = f"{each['share']:.0%}, of which {each['errors']} in {each['images']:,} were wrong."
         unproven = "none, since the calibration images cannot prove that rate."
         lines.append(f"At {float(rate):.0%} error: {unproven if each['shortfall'] else found}")
@@ -82,7 +82,7 @@ def _accepted(figures: dict[str, Any]) -> list[str]:
     return lines
 
 
-def promise_table(figures: dict[str, Any]) -> list[list[str]]:
+def promise_table(metrics: dict[str, Any]) -> list[list[str]]:
     rows = [
         [
             _FAULTS[p["promise"]],
@@ -92,14 +92,14 @@ def promise_table(figures: dict[str, Any]) -> list[list[str]]:
             f"{p['count']:,}",
             p["status"],
         ]
-        for p in sorted(figures["promises"], key=lambda p: p["class"] is not None)
+        for p in sorted(metrics["promises"], key=lambda p: p["class"] is not None)
     ]
     return [["rate", "class", "at most", "measured", "of", ""], *rows]
 
 
-def _promises(figures: dict[str, Any]) -> list[str]:
+def _promises(metrics: dict[str, Any]) -> list[str]:
     lines = []
-    for what, name, allowed, measured, count, status in promise_table(figures)[1:]:
+    for what, name, allowed, measured, count, status in promise_table(metrics)[1:]:
         where = "" if name == "all" else f" in the class {name}"
         found = f"{what}{where}: {measured} of {count}, where at most {allowed} is stated."
         if status == "broken":
@@ -111,8 +111,8 @@ def _promises(figures: dict[str, Any]) -> list[str]:
     return lines[:_MOST_BROKEN] + ["There are more in the report."] * (len(lines) > _MOST_BROKEN)
 
 
-def _inspected(figures: dict[str, Any]) -> dict[str, list[str]]:
-    found, verdict = figures["inspection"], figures["verdict"]
+def _inspected(metrics: dict[str, Any]) -> dict[str, list[str]]:
+    found, verdict = metrics["inspection"], metrics["verdict"]
     caught = ["No defective picture was given, so that is not known."]
     if count := found["defective"]:
         share = with_interval(found["caught"] / count, count)
@@ -122,7 +122,7 @@ def _inspected(figures: dict[str, Any]) -> dict[str, list[str]]:
         )
         listed = some([f"{name} {each['caught']} of {each['images']}" for name, each in kinds], 8)
         caught += [f"By kind: {listed}."] if kinds[1:] else []
-    share = with_interval(found["rejected"] / found["good"], _independent(figures, "test"))
+    share = with_interval(found["rejected"] / found["good"], _independent(metrics, "test"))
     expected = f"where {verdict['false_alarm_rate']:.1%} is expected"
     rejected = [f"{found['rejected']} of {found['good']:,}: {share}, {expected}."]
     answered = {
@@ -139,26 +139,26 @@ def _inspected(figures: dict[str, Any]) -> dict[str, list[str]]:
     return answered
 
 
-def answers(figures: dict[str, Any]) -> dict[str, list[str]]:
-    flagged = {"How much is flagged?": _flagged(figures)}
-    kept = {"Are the stated rates kept?": _promises(figures)} if "promises" in figures else {}
-    if "inspection" in figures:
-        return _inspected(figures) | (kept if figures["verdict"]["calibration_images"] else {})
-    if len(figures["class_names"]) == 1:
+def answers(metrics: dict[str, Any]) -> dict[str, list[str]]:
+    flagged = {"How much is flagged?": _flagged(metrics)}
+    kept = {"Are the stated rates kept?": _promises(metrics)} if "promises" in metrics else {}
+    if "inspection" in metrics:
+        return _inspected(metrics) | (kept if metrics["verdict"]["calibration_images"] else {})
+    if len(metrics["class_names"]) == 1:
         return flagged | kept
     return {
-        "How often is it right?": _right(figures),
-        "Which classes are confused?": _confused(figures),
+        "How often is it right?": _right(metrics),
+        "Which classes are confused?": _confused(metrics),
         **flagged,
-        "How much can be accepted without review?": _accepted(figures),
+        "How much can be accepted without review?": _accepted(metrics),
         **kept,
     }
 
 
-def caveats(figures: dict[str, Any]) -> list[str]:
+def caveats(metrics: dict[str, Any]) -> list[str]:
     lines = [
         f"{count:,} {where} images {MEANINGS[reason]}."
-        for where, reasons in figures.get("set_aside", {}).items()
+        for where, reasons in metrics.get("set_aside", {}).items()
         for reason, count in reasons.items()
     ]
     lines = [" ".join([*lines, "set_aside.csv lists them."])] if lines else []
@@ -167,18 +167,18 @@ def caveats(figures: dict[str, Any]) -> list[str]:
         "is judged as if it and its group had not been trained on. The same values set the "
         "thresholds, so the shares flagged and accepted are not independent checks."
     )
-    if unfair := figures.get("verdict", {}).get("unfair_classes"):
-        flattered = ", so its figures here may be too good" * ("train" in figures)
+    if unfair := metrics.get("verdict", {}).get("unfair_classes"):
+        flattered = ", so its figures here may be too good" * ("train" in metrics)
         lines.append(
             f"{some(unfair)}: known only from added pictures, which may lack the hardest"
             f"{flattered}. --error-rate accepts nothing until `turing calibrate` has had ordinary "
             "labelled pictures."
         )
-    if epoch := figures.get("train", {}).get("scored_epoch"):
+    if epoch := metrics.get("train", {}).get("scored_epoch"):
         lines.append(f"These figures are of the checkpoint at epoch {epoch:.4g}.")
-    if fallback := figures.get("heads", {}).get("fallback"):
+    if fallback := metrics.get("heads", {}).get("fallback"):
         lines.append(f"In the score turing, {fallback}.")
-    return lines + [left_out] * bool(figures.get("left_out"))
+    return lines + [left_out] * bool(metrics.get("left_out"))
 
 
 def rate_table(found: dict[str, Any]) -> Table:
@@ -264,9 +264,9 @@ def in_order(names: Any) -> list[str]:
     return sorted(names, key=rank)
 
 
-def auroc_table(figures: dict[str, Any]) -> Table:
+def auroc_table(metrics: dict[str, Any]) -> Table:
     """It leaves out a column, and a score, for which nothing is defined."""
-    columns = [*figures["ood"].items(), ("own errors", figures["misclassification"])]
+    columns = [*metrics["ood"].items(), ("own errors", metrics["misclassification"])]
     columns = [(title, scores) for title, scores in columns if "auroc" in scores["fused"]]
 
     def cell(scores: dict[str, Any], name: str) -> str:
@@ -277,10 +277,10 @@ def auroc_table(figures: dict[str, Any]) -> Table:
     return [["AUROC", *(title for title, _ in columns)], *body]
 
 
-def openood_means(figures: dict[str, Any]) -> dict[str, Any]:
+def openood_means(metrics: dict[str, Any]) -> dict[str, Any]:
     """By a title, which says so if a mean lacks some of the benchmark's sets."""
     found = {}
-    for group, each in figures.get("openood", {}).items():
+    for group, each in metrics.get("openood", {}).items():
         count, lacking = len(each["sets"]), len(each["missing"])
         found[f"{group}-OOD" + f" ({count} of {count + lacking} sets)" * bool(lacking)] = each[
             "scores"
@@ -288,10 +288,10 @@ def openood_means(figures: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def openood_table(figures: dict[str, Any]) -> Table:
+def openood_table(metrics: dict[str, Any]) -> Table:
     """In per cent, and with OOD as the positive class, as its leaderboard has them."""
     keys = {"AUROC": "auroc", "FPR95": "id_flagged_at_95_ood_caught"}
-    means = openood_means(figures)
+    means = openood_means(metrics)
     body = [
         [
             name,
@@ -302,11 +302,11 @@ def openood_table(figures: dict[str, Any]) -> Table:
     return [["OpenOOD", *(f"{title} {figure}" for title in means for figure in keys)], *body]
 
 
-def summary(figures: dict[str, Any]) -> str:
-    verdict, table = figures["verdict"], auroc_table(figures)
-    headline = "  ".join(f"{key} {figures[key]:.4f}" for key in ("accuracy", "nll", "brier", "ece"))
+def summary(metrics: dict[str, Any]) -> str:
+    verdict, table = metrics["verdict"], auroc_table(metrics)
+    headline = "  ".join(f"{key} {metrics[key]:.4f}" for key in ("accuracy", "nll", "brier", "ece"))
     flagged = ", ".join(f"{name} {each['flagged']:.1%}" for name, each in verdict["sets"].items())
-    answered = answers(figures) if "classes" in figures else {}
+    answered = answers(metrics) if "classes" in metrics else {}
     plain = [
         printable(line)
         for question, lines in answered.items()
@@ -314,14 +314,14 @@ def summary(figures: dict[str, Any]) -> str:
         for line in (question, *(f"  {line}" for line in lines))
     ]
     blocks = [
-        *map(printable, caveats(figures)),
-        "" if answered and not figures["class_names"][1:] else headline,
-        *(as_text(each) for each in (table, openood_table(figures)) if each[1:]),
+        *map(printable, caveats(metrics)),
+        "" if answered and not metrics["class_names"][1:] else headline,
+        *(as_text(each) for each in (table, openood_table(metrics)) if each[1:]),
         "\n".join(plain),
         f"Flagged at a false-alarm rate of {100 * verdict['false_alarm_rate']:.3g}%: {flagged}",
     ]
-    if "inspection" in figures:  # whose answers say it all, and in its own words
-        blocks = [*map(printable, caveats(figures)), "\n".join(plain)]
-    if against := figures.get("against"):
+    if "inspection" in metrics:  # whose answers say it all, and in its own words
+        blocks = [*map(printable, caveats(metrics)), "\n".join(plain)]
+    if against := metrics.get("against"):
         blocks += ["\n".join(map(printable, change_sentences(against)))]
     return "\n\n".join(filter(None, blocks))

@@ -18,7 +18,7 @@ from turing_jax.heads import defect_maps
 from turing_jax.http import Guard, as_json, handle_refusals
 from turing_jax.report.pictures import overlaid, thumbnail
 from turing_jax.review.decision_log import DecisionLog
-from turing_jax.review.queue import Card, Pile
+from turing_jax.review.queue import ReviewItem, ReviewQueue
 from turing_jax.runtime.listening import Access
 from turing_jax.runtime.process import printable
 
@@ -39,41 +39,41 @@ def _sent(picture: Image.Image, side: int) -> Response:
     return Response(content, 200, {"cache-control": "private, max-age=3600"}, f"image/{kind}")
 
 
-def _as_judged(card: Card) -> FileBytes:
+def _as_judged(item: ReviewItem) -> FileBytes:
     """Whatever has taken the file's place since is not shown."""
-    path, frame = file_and_frame(card.path)
+    path, frame = file_and_frame(item.path)
     try:
         with open_file(path) as file:
             content = file.read()
     except (OSError, ValueError) as error:
         raise TuringError(f"{path} is gone") from error
-    if hashlib.sha256(content).hexdigest() != card.checksum:
+    if hashlib.sha256(content).hexdigest() != item.checksum:
         raise TuringError(f"{path} has changed since it was judged")
     return FileBytes(content, path, frame)
 
 
-def small(pile: Pile, card: Card) -> Response:
-    return _sent(picture_of(pile.reader(_as_judged(card))), _SMALL)
+def small(queue: ReviewQueue, item: ReviewItem) -> Response:
+    return _sent(picture_of(queue.reader(_as_judged(item))), _SMALL)
 
 
-def large(pile: Pile, card: Card) -> Response:
-    picture = pile.reader.whole(_as_judged(card))
-    return _sent(picture.convert("L") if pile.reader.shape[2] == 1 else picture, _LARGE)
+def large(queue: ReviewQueue, item: ReviewItem) -> Response:
+    picture = queue.reader.whole(_as_judged(item))
+    return _sent(picture.convert("L") if queue.reader.shape[2] == 1 else picture, _LARGE)
 
 
-def mapped(pile: Pile, card: Card) -> Response:
-    if card.grid is None:
+def mapped(queue: ReviewQueue, item: ReviewItem) -> Response:
+    if item.grid is None:
         raise TuringError("this model has no maps")
-    picture = pile.reader.whole(_as_judged(card))
-    heat = defect_maps.enlarged(card.grid, (picture.height, picture.width), pile.reader)
-    mask = defect_maps.marked(heat, card.row["flagged"], pile.limits.score_above)
+    picture = queue.reader.whole(_as_judged(item))
+    heat = defect_maps.enlarged(item.grid, (picture.height, picture.width), queue.reader)
+    mask = defect_maps.marked(heat, item.row["flagged"], queue.limits.score_above)
     return _sent(overlaid(picture, heat, defect_maps.boxes(mask, heat)), _LARGE)
 
 
-def of_training(pile: Pile, number: int) -> Response:
-    if not (pile.root and 0 <= number < len(pile.model.nearest)):
+def of_training(queue: ReviewQueue, number: int) -> Response:
+    if not (queue.root and 0 <= number < len(queue.model.nearest)):
         raise TuringError("there is no such training picture")
-    return _sent(picture_of(pile.reader(pile.root / pile.model.nearest[number])), _SMALL)
+    return _sent(picture_of(queue.reader(queue.root / queue.model.nearest[number])), _SMALL)
 
 
 VIEWS = {"small": small, "large": large, "map": mapped}
@@ -85,14 +85,14 @@ class Decision(BaseModel):
 
 
 class Review:
-    def __init__(self, pile: Pile, log: DecisionLog) -> None:
-        self.pile, self.log = pile, log
-        self.own = list(map(str, pile.model.answers))
+    def __init__(self, queue: ReviewQueue, log: DecisionLog) -> None:
+        self.queue, self.log = queue, log
+        self.own = list(map(str, queue.model.answers))
 
-    def card(self, key: str) -> Card:
-        if key not in self.pile.cards:
+    def item(self, key: str) -> ReviewItem:
+        if key not in self.queue.items:
             raise HTTPException(404, "no such picture is under review; reload the page")
-        return self.pile.cards[key]
+        return self.queue.items[key]
 
     def classes(self) -> list[str]:
         """The model's, and then those that were made here."""
@@ -119,12 +119,12 @@ class Review:
         kept = [each for each in given.values() if each and each.decision != reviews.DISCARD]
         labels = {label: self._spelt(label) for label in {each.label for each in kept}}
 
-        def row(card: Card, given: Decision) -> reviews.Row:
+        def row(item: ReviewItem, given: Decision) -> reviews.Row:
             label = "" if given.decision == reviews.DISCARD else labels[given.label]
-            cells = self.log.path_for(card.path), label, given.decision, card.checksum
+            cells = self.log.path_for(item.path), label, given.decision, item.checksum
             return dict(zip(reviews.COLUMNS, cells, strict=True))
 
-        changes = {key: row(self.card(key), each) if each else None for key, each in given.items()}
+        changes = {key: row(self.item(key), each) if each else None for key, each in given.items()}
         try:
             self.log.change(changes)
         except OSError as error:
@@ -132,17 +132,17 @@ class Review:
             raise HTTPException(507, f"cannot write {self.log.table}: {cause}") from error
 
 
-def create_app(pile: Pile, log: DecisionLog, access: Access) -> FastAPI:
-    app, review = FastAPI(openapi_url=None), Review(pile, log)
+def create_app(queue: ReviewQueue, log: DecisionLog, access: Access) -> FastAPI:
+    app, review = FastAPI(openapi_url=None), Review(queue, log)
     app.add_middleware(Guard, access, _MOST_BYTES, for_browsers=True, headers=_HEADERS)
     handle_refusals(app, {TuringError: 422})
-    cards = [pile.described(pile.cards[key]) for key in pile.order]
-    about = {"model": pile.model.id, "output": str(log.table), "maps": pile.model.has_maps}
+    items = [queue.described(queue.items[key]) for key in queue.order]
+    about = {"model": queue.model.id, "output": str(log.table), "maps": queue.model.has_maps}
 
-    @app.get("/api/pile")
+    @app.get("/api/queue")
     def everything() -> Response:
-        decided = review.decided(log.rows().keys() & pile.cards.keys())
-        return as_json(about | decided | {"cards": cards, "unreadable": len(pile.faults)})
+        decided = review.decided(log.rows().keys() & queue.items.keys())
+        return as_json(about | decided | {"cards": items, "unreadable": len(queue.faults)})
 
     @app.post("/api/decisions")
     def decide(changes: dict[str, Decision | None]) -> Response:
@@ -151,15 +151,15 @@ def create_app(pile: Pile, log: DecisionLog, access: Access) -> FastAPI:
 
     @app.post("/api/like")
     def most_like(keys: list[str]) -> Response:
-        return as_json(pile.most_like([review.card(key).key for key in keys]))
+        return as_json(queue.most_like([review.item(key).key for key in keys]))
 
     @app.get("/pictures/{view}/{key}")
     def picture(view: Literal["small", "large", "map"], key: str) -> Response:
-        return VIEWS[view](pile, review.card(key))
+        return VIEWS[view](queue, review.item(key))
 
     @app.get("/training/{number}")
     def training_picture(number: int) -> Response:
-        return of_training(pile, number)
+        return of_training(queue, number)
 
     @app.get("/{name:path}")
     def page(name: str) -> Response:

@@ -19,7 +19,7 @@ from turing_jax.deploy.model import Model
 from turing_jax.deploy.prediction import verdicts_of
 from turing_jax.errors import TuringError, some
 from turing_jax.experiment.run_folder import RunFolder
-from turing_jax.heads.forward import Pass
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import NEAREST
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.report.verdicts import columns_of, rows_of
@@ -105,7 +105,7 @@ def doubtful_labels(model: Model) -> dict[str, Doubt]:
     return {str(root / row["path"]): Doubt(*map(row.__getitem__, Doubt._fields)) for row in rows}
 
 
-class Card(NamedTuple):
+class ReviewItem(NamedTuple):
     path: str  # with its frame, if the file has several
     checksum: str
     row: dict[str, Any]  # of `predict`
@@ -119,7 +119,7 @@ class Card(NamedTuple):
         return key_of(self.checksum, self.path)
 
 
-class Pile:
+class ReviewQueue:
     def __init__(
         self, model: Model, paths: list[str], rate: float | None, doubts: dict[str, Doubt]
     ) -> None:
@@ -129,38 +129,38 @@ class Pile:
         self.model, self.reader, self.root = model, reader, training_root(model)
         self.limits = thresholds(model.scorer.verdict, len(model.class_names), rate)
         self.faults = list[str]()
-        self.cards: dict[str, Card] = {}
-        for card in self._judged(list(reader.inputs(paths))):
-            self.cards.setdefault(card.key, card._replace(doubt=doubts.get(card.path)))
-        if not self.cards:
+        self.items: dict[str, ReviewItem] = {}
+        for item in self._judged(list(reader.inputs(paths))):
+            self.items.setdefault(item.key, item._replace(doubt=doubts.get(item.path)))
+        if not self.items:
             raise TuringError(f"there is no picture to review: {some(self.faults, 1)}")
         if self.faults:
             listed = some(self.faults, 3)
             warnings.warn(f"{len(self.faults)} files are left out: {listed}", stacklevel=2)
         self.blocks: dict[str, int] = {}
-        self._embeddings = unit(np.array([card.embedding for card in self.cards.values()]))
+        self._embeddings = unit(np.array([item.embedding for item in self.items.values()]))
         detectors = model.scorer.detectors
         self._known = np.asarray(detectors.knn["bank"] if detectors.remembers else [])  # type: ignore[attr-defined]
         self._centre = (self._known if len(self._known) else self._embeddings).mean(0)
-        self.order = list(self.cards) if doubts else self._by_doubt()
+        self.order = list(self.items) if doubts else self._by_doubt()
 
-    def _judged(self, inputs: list[Entry]) -> Iterator[Card]:
+    def _judged(self, inputs: list[Entry]) -> Iterator[ReviewItem]:
         """Embeddings go through the cache, so a second start is quick, and so is `--add`."""
         model, checksum = self.model, functools.cache(lambda file: sha256(Path(file)))
         if arrays := [each.name for each in inputs if isinstance(each.item, np.ndarray)]:
             raise TuringError(f"{arrays[0]} is a row of an array; a review takes picture files")
         encode = model.scorer.encoder.for_samples(model.batch_size, owner=Path.cwd())
         names = (*model.verdict_outputs(explain=True), "features")
-        run = Pass(model.scorer.of_encoded(), names, model.at_a_time, local_mesh())
+        run = BatchedForward(model.scorer.of_encoded(), names, model.at_a_time, local_mesh())
         with tqdm(desc="judging", total=len(inputs), delay=2, mininterval=1) as bar:
             for chunk in self.reader.stream(inputs, _JUDGED_AT_ONCE):
                 self.faults += filter(None, chunk.errors.tolist())
-                samples = chunk.select(chunk.errors == "").but(root=Path.cwd())
+                samples = chunk.select(chunk.errors == "").replace(root=Path.cwd())
                 found = run(encode(samples, "")) if samples else {}
                 verdicts = verdicts_of(model, found, samples, self.limits)
                 columns = columns_of(verdicts, model.class_names, True, _GUESSES)
                 for at, row in enumerate(rows_of(columns, flat=False)):
-                    yield Card(
+                    yield ReviewItem(
                         row["path"],
                         checksum(file_of(row["path"])),
                         row,
@@ -172,7 +172,7 @@ class Pile:
 
     def _by_doubt(self) -> list[str]:
         """The flagged by their score, and then the others by their confidence."""
-        keys, rows = list(self.cards), [card.row for card in self.cards.values()]
+        keys, rows = list(self.items), [item.row for item in self.items.values()]
         grouped = np.array([row["flagged"] for row in rows])
         if self.model.class_names[1:]:
             grouped = with_their_like(self._embeddings, grouped, self._known)
@@ -182,7 +182,7 @@ class Pile:
                 self.blocks[keys[at]] = number
 
         def certainty(key: str) -> tuple[bool, float, float]:
-            row = self.cards[key].row
+            row = self.items[key].row
             confidence = 0 if row["flagged"] else row["confidence"] or 0
             return not row["flagged"], confidence, -(row["uncertainty"] or 0)
 
@@ -191,17 +191,17 @@ class Pile:
     def most_like(self, keys: list[str]) -> list[str]:
         """All, from the most to the least like these."""
         directions = unit(self._embeddings - self._centre)
-        likeness = directions @ directions[np.isin(list(self.cards), keys)].sum(0)
-        return np.array(list(self.cards))[np.argsort(-likeness, kind="stable")].tolist()
+        likeness = directions @ directions[np.isin(list(self.items), keys)].sum(0)
+        return np.array(list(self.items))[np.argsort(-likeness, kind="stable")].tolist()
 
-    def described(self, card: Card) -> dict[str, Any]:
+    def described(self, item: ReviewItem) -> dict[str, Any]:
         """For the page. Of a training picture, the model's own figures would flatter it."""
-        row, names = card.row, self.model.nearest
-        others = (at for at in card.nearest if str(self.root / names[at]) != card.path)  # type: ignore[operator]
+        row, names = item.row, self.model.nearest
+        others = (at for at in item.nearest if str(self.root / names[at]) != item.path)  # type: ignore[operator]
         nearest = [{"number": at, "name": names[at]} for at in others][:NEAREST]
-        about = {"key": card.key, "name": card.path, "nearest": nearest}
-        if card.doubt:
-            label, prediction, reason = card.doubt
+        about = {"key": item.key, "name": item.path, "nearest": nearest}
+        if item.doubt:
+            label, prediction, reason = item.doubt
             remark = f"looks like {prediction}" if prediction else f"set aside: {reason}"
             return about | {"label": label, "remark": remark, "guesses": []}
         ranks = range(1, 1 + min(_GUESSES, len(self.model.class_names)))
@@ -214,5 +214,5 @@ class Pile:
         return (
             about
             | verdict
-            | {"label": label, "guesses": guesses, "block": self.blocks.get(card.key)}
+            | {"label": label, "guesses": guesses, "block": self.blocks.get(item.key)}
         )

@@ -18,10 +18,10 @@ from flax import nnx
 from safetensors import SafetensorError
 from safetensors.numpy import load, save_file
 
-from turing_jax.data.groups import Seen
-from turing_jax.data.samples import Ledger, Samples
+from turing_jax.data.groups import Fingerprints
+from turing_jax.data.samples import ExclusionLog, Samples
 from turing_jax.errors import TuringError
-from turing_jax.heads.forward import Batch, Pass
+from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.heads.scorer import Description, Scorer
 from turing_jax.kinds import Kind, build_scorer, kind_of
 from turing_jax.models.backbones import check_probe, probe
@@ -51,19 +51,19 @@ _TRIES = 20
 
 
 @dataclass(eq=False)
-class Contents:
+class ModelState:
     """What a model consists of."""
 
     description: Description
     scorer: Scorer
-    seen: Seen
+    seen: Fingerprints
     provenance: dict[str, Any] = field(default_factory=dict)  # its config; shown, and never obeyed
     origin: dict[str, str] = field(default_factory=dict)  # digests of what it was made from
     fingerprinted: bool = True  # false if it was trained before `seen` was kept
     saved_id: str = ""  # kept, since a later release may write its specification otherwise
     # These three are not saved.
     nearest: list[str] = field(default_factory=list)  # the names behind the output `nearest`
-    set_aside: Ledger = field(default_factory=Ledger)  # by the call that made it
+    set_aside: ExclusionLog = field(default_factory=ExclusionLog)  # by the call that made it
     home: Path | None = None  # where it was loaded from
 
     @property
@@ -81,7 +81,7 @@ class Contents:
 
     def outputs_of(self, names: tuple[str, ...], samples: Samples, label: str = "") -> Batch:
         size = self.scorer.encoder.batch_size(self.description.config.eval.batch_size)
-        return Pass(self.scorer, names, size, local_mesh())(samples.images, label)
+        return BatchedForward(self.scorer, names, size, local_mesh())(samples.images, label)
 
     @cached_property
     def id(self) -> str:
@@ -139,17 +139,17 @@ def _filling(folder: Path) -> Iterator[Path]:
                 (folder / name).unlink(missing_ok=True)
 
 
-def _holds(folder: Path, model: Contents) -> bool:
+def _holds(folder: Path, model: ModelState) -> bool:
     return f'"id": "{model.id}"'.encode() in (folder / RECORD).read_bytes()
 
 
-def is_saved(model: Contents, folder: Path) -> bool:
+def is_saved(model: ModelState, folder: Path) -> bool:
     """Whether it is there, with the same account of what it was made from."""
     record = read_json(folder / RECORD)
     return record.get("id") == model.id and record.get("origin") == model.origin
 
 
-def save_model(model: Contents, folder: Path) -> None:
+def save_model(model: ModelState, folder: Path) -> None:
     """Another model that is there moves to FOLDER.previous."""
     check_target(folder)
     weights = get_arrays(model.scorer)
@@ -212,11 +212,11 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record if record["format_version"] == FORMAT_VERSION else upgraded_record(record)
 
 
-def load_contents(path: Path, backbone: nnx.Module | None = None) -> Contents:
+def load_state(path: Path, backbone: nnx.Module | None = None) -> ModelState:
     folder = model_folder(path)
     record, parts = _read_whole(folder)
     prints = load(parts.pop("seen")) if "seen" in parts else {}
-    seen = Seen(**{name: prints[key] for name, key in _SEEN.items() if prints})
+    seen = Fingerprints(**{name: prints[key] for name, key in _SEEN.items() if prints})
     arrays = {name: array for part in list(parts) for name, array in load(parts.pop(part)).items()}
     if record["format_version"] < FORMAT_VERSION:
         record, arrays = upgraded_record(record), upgraded_arrays(record, arrays)
@@ -234,7 +234,7 @@ def load_contents(path: Path, backbone: nnx.Module | None = None) -> Contents:
     with contextlib.suppress(OSError, TuringError):
         if (names := read_json(folder.absolute().parent / NAMES)).get("model") == record["id"]:
             nearest = names["nearest"]
-    return Contents(
+    return ModelState(
         description,
         scorer,
         seen,

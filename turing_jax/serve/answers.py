@@ -80,7 +80,7 @@ def _one_at_a_time(chunks: Iterator[Samples]) -> Iterator[Samples]:
         yield samples
 
 
-class Served:
+class ServedModel:
     """A model in service: warm, with its answers to requests, and what it has seen lately."""
 
     def __init__(self, model: Model, rates: Rates) -> None:
@@ -192,7 +192,7 @@ class Unavailable(Exception):
 
 
 class _Job(NamedTuple):
-    served: Served
+    served: ServedModel
     inputs: np.ndarray  # at most a batch
     gone: threading.Event  # set once its client has hung up
     result: Future[Batch]
@@ -207,7 +207,7 @@ class Batcher:
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
         self._thread.start()
 
-    def compute(self, served: Served, inputs: np.ndarray, gone: threading.Event) -> Batch:
+    def compute(self, served: ServedModel, inputs: np.ndarray, gone: threading.Event) -> Batch:
         """Wait for these rows' outputs."""
         job = _Job(served, inputs, gone, Future())
         with self._changed:

@@ -17,7 +17,7 @@ from turing_jax.deploy.model import Model
 from turing_jax.errors import TuringError
 from turing_jax.runtime.listening import Access
 from turing_jax.runtime.process import note, printable, release_memory
-from turing_jax.serve.answers import RECENT, Batcher, Options, Rates, Served, Unavailable
+from turing_jax.serve.answers import RECENT, Batcher, Options, Rates, ServedModel, Unavailable
 from turing_jax.serve.inbox import Inbox
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -26,7 +26,7 @@ _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 class Monitor:
     """The figures for Prometheus. docs/serving.md lists them."""
 
-    def __init__(self, current: Callable[[], Served | None], inbox: Inbox | None) -> None:
+    def __init__(self, current: Callable[[], ServedModel | None], inbox: Inbox | None) -> None:
         self.current, self.inbox = current, inbox
         self.registry = registry = prometheus.CollectorRegistry()
 
@@ -100,7 +100,7 @@ class Settings(NamedTuple):
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.served: Served | None = None
+        self.served: ServedModel | None = None
         self.monitor = Monitor(lambda: self.served, settings.inbox)
         self.batcher, self.under_way = Batcher(), 0
         self.monitor.queue.set_function(lambda: self.under_way)
@@ -114,7 +114,7 @@ class Service:
             return note(f"The model is still {model.id}")
         if self.settings.inbox and not isinstance(model.description.reader, Pictures):
             raise TuringError("--keep keeps pictures, and this model takes embeddings")
-        served = Served(model, self.settings.rates)
+        served = ServedModel(model, self.settings.rates)
         for text in served.limits.notes:
             note(f"warning: {text}")
         served.warm()
@@ -142,7 +142,7 @@ class Service:
         self.batcher.stop()
         self.threads.shutdown()
 
-    def ready(self) -> Served:
+    def ready(self) -> ServedModel:
         if self.batcher.stopped or not self.served:
             raise Unavailable(self.batcher.stopped or "the model is not ready yet")
         return self.served

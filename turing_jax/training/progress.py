@@ -78,13 +78,13 @@ def _scalars(line: dict[str, Any]) -> Iterator[tuple[str, float]]:
             yield f"auroc/{name}/{score}", auroc
 
 
-def tested_part(figures: dict[str, Any]) -> dict[str, Any]:
+def tested_part(metrics: dict[str, Any]) -> dict[str, Any]:
     """The part of metrics.json that goes into a line of progress."""
     return {
-        "test": {name: figures[name] for name in ("accuracy", "nll", "brier", "ece")},
+        "test": {name: metrics[name] for name in ("accuracy", "nll", "brier", "ece")},
         "auroc": {
             name: {score: detection["auroc"] for score, detection in scores.items()}
-            for name, scores in figures["ood"].items()
+            for name, scores in metrics["ood"].items()
         },
     }
 

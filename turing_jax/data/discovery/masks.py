@@ -126,4 +126,4 @@ def with_true_masks(defective: Samples) -> Samples:
         left_out = f"{len(named)} defective pictures are left out of the pixel figures"
         warnings.warn(f"{left_out}: {some(named)}", stacklevel=2)
     pairs = zip(found, faults, strict=True)
-    return defective.but(masks=np.array(["" if fault else str(mask) for mask, fault in pairs]))
+    return defective.replace(masks=np.array(["" if fault else str(mask) for mask, fault in pairs]))

@@ -3,7 +3,7 @@
 const PAGE = 200, CLASS_BUTTONS = 9, MOST_UNDOS = 200, TIMEOUT_MS = 30000;
 const $ = (id) => document.getElementById(id);
 
-let pile;                     // as /api/pile gives it: cards in order of doubt, decisions, classes
+let pile;                     // as /api/queue gives it: cards in order of doubt, decisions, classes
 let view = [];                // the cards that pass the filters, in the chosen order
 let shown = null;             // the card on show
 let likeness = new Map();     // each key's place, for the order "like"

@@ -147,7 +147,9 @@ class _Splitter(Splitter):
             groups = merged(
                 copies, grouped_by(g for each in labelled for g in each.groups.tolist())
             )
-        return parts.pool.but(copies=copies[:count], groups=groups[:count]), np.zeros(count, bool)
+        return parts.pool.replace(copies=copies[:count], groups=groups[:count]), np.zeros(
+            count, bool
+        )
 
     def shuffled(self, holdout: np.ndarray) -> np.ndarray:
         as_drawn = self.version <= 2 and not (self.parts.stratified or self.parts.val)
