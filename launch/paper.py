@@ -109,8 +109,8 @@ def with_the_better_penalty(runs: list["Run"]) -> list["Run"]:
 def collect(name: str, plan: Plan, folders: list[Path], output: Path) -> None:
     import numpy as np
 
+    from launch import figures as paper_figures
     from turing_jax.experiment.compare_runs import read_runs, write_comparison
-    from turing_jax.report import paper_figures
 
     runs = with_the_better_penalty(read_runs(folders, timed=name == "table4")) if folders else []
     if runs:

@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 import turing_jax
 from launch import ablation, exits, paper
 from launch.experiments import Plan, jobs_of
+from launch.figures import class_distributions
 from tests.helpers import TINY, command, error_line
 from turing_jax import experiment
 from turing_jax.config import load_config, override
@@ -14,7 +15,6 @@ from turing_jax.data.dataset import load_dataset
 from turing_jax.heads.network import halves_of
 from turing_jax.kinds import check_config
 from turing_jax.report.comparison import Run, published
-from turing_jax.report.paper_figures import class_distributions
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,8 @@ from typing import Any, cast
 import numpy as np
 
 from turing_jax.config import Config, fixed_size, items
+from turing_jax.data import classes
 from turing_jax.data.additions import with_additions
-from turing_jax.data.classes import (
-    GOOD,
-    UNKNOWN,
-    class_indices,
-    composed,
-    natural_order,
-    spelt_any_way,
-    spelt_exactly,
-)
 from turing_jax.data.datasets import (
     is_listed,
     is_openood,
@@ -78,8 +70,8 @@ def _open(
 
 def _only_class(train: Samples) -> str:
     """The name of the pictures' folder, unless that is a split's."""
-    name = train.root and composed((train.root / train.names[0]).parent.resolve().name)
-    return name if name and not role_of(name) else GOOD
+    name = train.root and classes.composed((train.root / train.names[0]).parent.resolve().name)
+    return name if name and not role_of(name) else classes.GOOD
 
 
 def _indexed(
@@ -89,22 +81,24 @@ def _indexed(
 
     `names` are those of a source that labels by number.
     """
-    known = sorted(np.unique(splits["train"].labels).tolist(), key=natural_order)
+    known = sorted(np.unique(splits["train"].labels).tolist(), key=classes.natural_order)
     known, names = (list(range(len(names))), names) if names else (known, known)
-    wanted = set(map(composed, items(config.data.classes)))
-    if odd := wanted - {composed(str(name)) for name in names}:
+    wanted = set(map(classes.composed, items(config.data.classes)))
+    if odd := wanted - {classes.composed(str(name)) for name in names}:
         raise TuringError(f"data.classes: {config.data.name} has no class {min(odd)!r}")
-    kept = [at for at, name in enumerate(names) if not wanted or composed(str(name)) in wanted]
+    kept = [
+        at for at, name in enumerate(names) if not wanted or classes.composed(str(name)) in wanted
+    ]
     kind_of(config).check_class_count(len(kept), config)
     index, found = np.full(len(names), -1), {}
     index[kept] = range(len(kept))
     # Beside one class of good examples, any other label is a kind of defect.
-    match = spelt_exactly if len(known) > 1 else spelt_any_way
+    match = classes.spelt_exactly if len(known) > 1 else classes.spelt_any_way
     for role, part in splits.items():
-        places = class_indices(part.labels.tolist(), known, match)
-        if len(known) > 1 and (odd := set(part.labels[places == UNKNOWN].tolist())):
+        places = classes.class_indices(part.labels.tolist(), known, match)
+        if len(known) > 1 and (odd := set(part.labels[places == classes.UNKNOWN].tolist())):
             raise TuringError(f"the {role} images have a class {min(odd)!r} that training lacks")
-        labels = np.where(places == UNKNOWN, -1, index[places.clip(0)])
+        labels = np.where(places == classes.UNKNOWN, -1, index[places.clip(0)])
         found[role] = part.replace(labels=labels, given_labels=part.labels)
     return found, [names[at] for at in kept]
 

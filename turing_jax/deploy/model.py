@@ -14,14 +14,7 @@ from turing_jax.calibration.verdict import MAP, SCORE, Thresholds, thresholds
 from turing_jax.data.cache import at_once
 from turing_jax.data.discovery.manifest import is_path
 from turing_jax.data.samples import ClassName, Images, Samples
-from turing_jax.deploy.prediction import (
-    VERDICT_OUTPUTS,
-    EarlyPrediction,
-    EarlyPredictor,
-    Prediction,
-    joined,
-    verdicts_of,
-)
+from turing_jax.deploy import prediction
 from turing_jax.errors import TuringError
 from turing_jax.export.onnx_model import export_onnx
 from turing_jax.heads.forward import Batch, BatchedForward
@@ -88,11 +81,11 @@ class Model(ModelState):
         if maps and not self.has_maps:
             raise TuringError("this model has no maps; they need one trained with --config=inspect")
         nearest = ["nearest"] if explain and self.nearest else []
-        return (*VERDICT_OUTPUTS, *[MAP] * self.has_maps, *nearest)
+        return (*prediction.VERDICT_OUTPUTS, *[MAP] * self.has_maps, *nearest)
 
     @cached_property
-    def _early(self) -> EarlyPredictor:
-        return EarlyPredictor(self.scorer.head, self.class_names)
+    def _early(self) -> prediction.EarlyPredictor:
+        return prediction.EarlyPredictor(self.scorer.head, self.class_names)
 
     def _limits(self, *rates: float | None) -> Thresholds:
         limits = thresholds(self.scorer.verdict, len(self.class_names), *rates)
@@ -179,11 +172,11 @@ class Model(ModelState):
         """
         return self._arrays(RAW_OUTPUTS, images)
 
-    def predict_early(self, images: Any, threshold: float) -> EarlyPrediction:
+    def predict_early(self, images: Any, threshold: float) -> prediction.EarlyPrediction:
         """Stop each image at the first exit whose softmax reaches `threshold`, with no verdict."""
-        return joined(list(self.stream_early(images, threshold)))
+        return prediction.joined(list(self.stream_early(images, threshold)))
 
-    def stream_early(self, inputs: Any, threshold: float) -> Iterator[EarlyPrediction]:
+    def stream_early(self, inputs: Any, threshold: float) -> Iterator[prediction.EarlyPrediction]:
         """Like `predict_early`, but a few hundred at a time."""
         return (self._early(each, threshold) for each in self._chunks(inputs))
 
@@ -197,18 +190,18 @@ class Model(ModelState):
         explain: bool = False,
         maps: bool = False,
         embed: bool = False,
-    ) -> Prediction:
+    ) -> prediction.Prediction:
         """Judge an array (N, H, W[, C]), or a list of arrays, pictures, paths and files' bytes."""
         rates = {"error_rate": error_rate, "coverage": coverage}
         more = {"explain": explain, "maps": maps, "embed": embed}
-        return joined(list(self.stream(images, false_alarm_rate, **rates, **more)))  # type: ignore[arg-type]
+        return prediction.joined(list(self.stream(images, false_alarm_rate, **rates, **more)))  # type: ignore[arg-type]
 
     def predict_files(
         self,
         paths: Iterable[str | os.PathLike[str]],
         false_alarm_rate: float | None = None,
         **options: Any,
-    ) -> Prediction:
+    ) -> prediction.Prediction:
         """Judge picture files, folders of them and array files, with the options of `predict`."""
         return self.predict(paths if is_path(paths) else list(paths), false_alarm_rate, **options)
 
@@ -222,13 +215,15 @@ class Model(ModelState):
         explain: bool = False,
         maps: bool = False,
         embed: bool = False,
-    ) -> Iterator[Prediction]:
+    ) -> Iterator[prediction.Prediction]:
         """Like `predict`, but a few hundred at a time. A bad rate is refused at once."""
         limits = self._limits(false_alarm_rate, error_rate, coverage)
         names = self.verdict_outputs(explain, maps) + ("features",) * embed
 
-        def judged(samples: Samples) -> Prediction:
-            return verdicts_of(self, self.computed(names, samples.images), samples, limits, maps)
+        def judged(samples: Samples) -> prediction.Prediction:
+            return prediction.verdicts_of(
+                self, self.computed(names, samples.images), samples, limits, maps
+            )
 
         # A map takes far more memory than the pixels that the model sees.
         return map(judged, self._chunks(inputs, few=maps))

@@ -15,14 +15,7 @@ from turing_jax.data.classes import GOOD, UNKNOWN, UNLABELLED
 from turing_jax.data.groups import FEWEST_SUBFOLDERS, Fingerprints
 from turing_jax.data.samples import ClassName, ExclusionLog, Samples
 from turing_jax.errors import TuringError, some
-from turing_jax.evaluation.assessment import (
-    hints_for,
-    labelled_for,
-    seen_by,
-    unknown_in,
-    warn_of_unknown,
-    without_seen,
-)
+from turing_jax.evaluation import assessment
 from turing_jax.heads.scorer import Scored
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.runtime.process import note
@@ -116,17 +109,21 @@ def _check_all_good(samples: Samples, unknown: dict[str, int], only_class: Class
 def _ordinary(
     model: ModelState, images: Any, labels: Any, groups: Any, exclusions: ExclusionLog
 ) -> Samples:
-    given = model.description.reader.read(images, labels, groups, "val", hints_for(model))
-    samples = labelled_for(model, given, "val")
-    unknown = unknown_in(samples)
-    samples = without_seen(samples, seen_by(model, samples), "calibration", exclusions)
+    given = model.description.reader.read(
+        images, labels, groups, "val", assessment.hints_for(model)
+    )
+    samples = assessment.labelled_for(model, given, "val")
+    unknown = assessment.unknown_in(samples)
+    samples = assessment.without_seen(
+        samples, assessment.seen_by(model, samples), "calibration", exclusions
+    )
     one_class, foreign = not model.description.class_names[1:], (samples.labels == UNKNOWN).all()
     if labels is None and one_class:
         _check_all_good(samples, unknown, model.description.class_names[0])
     if labels is None and foreign:
         note("None of these folders is a class of the model, so they are taken as unlabelled")
         return samples.replace(labels=np.full(len(samples), 0 if one_class else UNLABELLED))
-    warn_of_unknown(unknown, "are not ordinary, and are left out")
+    assessment.warn_of_unknown(unknown, "are not ordinary, and are left out")
     return samples.select(samples.labels != UNKNOWN)
 
 

@@ -8,13 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.classes import (
-    UNKNOWN,
-    UNLABELLED,
-    among,
-    class_indices,
-    composed,
-)
+from turing_jax.data.classes import UNKNOWN, UNLABELLED, among, class_indices, composed
 from turing_jax.data.discovery.manifest import Hints, is_path
 from turing_jax.data.groups import choose_grouper, identified, list_copies, matched
 from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name
@@ -58,7 +52,7 @@ def hints_for(model: ModelState) -> Hints:
 
 
 def labelled_for(model: ModelState, samples: Samples, role: str) -> Samples:
-    """With their copies, groups, and classes' indices. The labels as given are kept beside those."""
+    """With their copies, groups, and classes' indices. The labels as given are kept too."""
     reader, pattern = model.description.reader, model.description.config.data.groups
     classes = _classes(model)
     if samples.labels is not None:

@@ -13,16 +13,7 @@ from turing_jax.config import SOLVED, Config, base_config, load_config, override
 from turing_jax.data.arrays import array_source, as_pixels, for_each_frame
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.datasets import open_listing
-from turing_jax.data.discovery.manifest import (
-    Entry,
-    Hints,
-    Listing,
-    Survey,
-    as_inputs,
-    is_array,
-    is_path,
-    readable,
-)
+from turing_jax.data.discovery import manifest
 from turing_jax.data.readers import Vectors
 from turing_jax.data.samples import Samples, Source
 from turing_jax.deploy.model import Model, load
@@ -50,22 +41,24 @@ def _from_scratch(height: int, width: int) -> Config:
 
 def _is_deep(images: Any) -> bool:
     """uint16 that stays below 256 has always been read as 8 bits."""
-    arrays = [np.asanyarray(images)] if is_array(images) else images
+    arrays = [np.asanyarray(images)] if manifest.is_array(images) else images
     return any(getattr(each, "dtype", None) == np.uint16 and each.max() > 255 for each in arrays)
 
 
 def _as_one_array(images: Any) -> np.ndarray | None:
     """Images of one size, in an array or a list; None for anything that needs decoding."""
-    if not is_array(images):
-        if is_path(images) or not all(is_array(each) or isinstance(each, list) for each in images):
+    if not manifest.is_array(images):
+        if manifest.is_path(images) or not all(
+            manifest.is_array(each) or isinstance(each, list) for each in images
+        ):
             return None
         if len({np.shape(each) for each in images}) != 1:
             return None
     return None if _is_deep(images) else as_pixels(images, "images")
 
 
-def _entries(images: Any, labels: Any, groups: Any, deep: bool) -> list[Entry]:
-    given = readable(as_inputs(images, deep=deep))
+def _entries(images: Any, labels: Any, groups: Any, deep: bool) -> list[manifest.Entry]:
+    given = manifest.readable(manifest.as_inputs(images, deep=deep))
     if not given:
         raise TuringError("there are no images")
     paths, count = [each.name for each in given], len(given)
@@ -79,8 +72,10 @@ def _entries(images: Any, labels: Any, groups: Any, deep: bool) -> list[Entry]:
     ]
 
 
-def _source(images: Any, labels: Any, test: Any, groups: Any, hints: Hints) -> Source | Listing:
-    if is_path(images) and labels is None:
+def _source(
+    images: Any, labels: Any, test: Any, groups: Any, hints: manifest.Hints
+) -> Source | manifest.Listing:
+    if manifest.is_path(images) and labels is None:
         if test is not None or groups is not None:
             raise TuringError("a folder or a table brings its own test split and groups")
         listing = open_listing(os.fspath(images), hints, survey=True)
@@ -92,16 +87,16 @@ def _source(images: Any, labels: Any, test: Any, groups: Any, hints: Hints) -> S
         arrays = {"train_images": pixels, "train_labels": labels, "train_groups": groups}
         arrays |= dict(zip(("test_images", "test_labels"), test or (), strict=False))
         return array_source(arrays)
-    deep = not is_path(images) and _is_deep(images)
+    deep = not manifest.is_path(images) and _is_deep(images)
     tested = {"test": _entries(*test, None, deep)} if test else {}  # type: ignore[call-arg]
-    return Listing({"train": _entries(images, labels, groups, deep), **tested})
+    return manifest.Listing({"train": _entries(images, labels, groups, deep), **tested})
 
 
-def _typical_size(source: Source | Listing) -> tuple[int, ...]:
+def _typical_size(source: Source | manifest.Listing) -> tuple[int, ...]:
     if isinstance(source, Source):
         return cast(Samples, source.read("train")).images.image_shape[:2]
-    first = Listing({"train": next(iter(source.splits.values()))})
-    sizes = cast(Survey, first.surveyed(most=_SURVEYED).survey).sizes
+    first = manifest.Listing({"train": next(iter(source.splits.values()))})
+    sizes = cast(manifest.Survey, first.surveyed(most=_SURVEYED).survey).sizes
     if (sizes == sizes[0]).all() and sizes.max() <= _LARGEST_SIDE_FROM_SCRATCH:
         return tuple(sizes[0].tolist())
     return (min(_LARGEST_SIDE_FROM_SCRATCH, int(np.median(sizes))),) * 2
@@ -125,10 +120,10 @@ def fit(
     one of `groups` are never split. With a `workdir`, the run can be continued, and its metrics and
     report are kept.
     """
-    hints = Hints.of(override(base_config(), settings or {}))
+    hints = manifest.Hints.of(override(base_config(), settings or {}))
     source = _source(images, labels, test, groups, hints)
     recipe = load_config(config) if config else _from_scratch(*_typical_size(source))
-    name = os.fspath(images) if is_path(images) else "arrays"
+    name = os.fspath(images) if manifest.is_path(images) else "arrays"
     recipe = override(recipe, {"data.name": name, "data.ood": ""})
     if backbone is not None:
         recipe = override(recipe, WITHOUT_A_BACKBONE)

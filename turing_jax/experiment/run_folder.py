@@ -25,18 +25,15 @@ from turing_jax.heads.scorer import Description
 from turing_jax.kinds import kind_of
 from turing_jax.models.state import stored_as
 from turing_jax.models.weights import Normalisation
+from turing_jax.runtime import storage
 from turing_jax.runtime.devices import is_writer, largest_over_processes
 from turing_jax.runtime.outputs import check_renaming, owning
-from turing_jax.runtime.storage import (
-    clear_scratch,
-    local_path,
-    read_json,
-    read_versioned,
-    replacing,
-    sha256,
-    write_json,
+from turing_jax.serialization.legacy.runs import (
+    first_format,
+    resumed_dataset,
+    upgraded_run,
+    with_its_flips,
 )
-from turing_jax.serialization.legacy.runs import first_format, resumed_dataset, upgraded_run
 from turing_jax.serialization.saved_model import FORMAT_VERSION, NAMES, RECORD, ModelState
 from turing_jax.serialization.spec import reader_from, reader_spec
 
@@ -48,13 +45,13 @@ _LOGS = (".log", ".out", ".err", "lost+found")  # which a folder for a run may a
 def read_run(folder: Path) -> tuple[Config, dict[str, Any]]:
     """Return a run's settings, and all of its config.json."""
     keys = ("data_sha256", "method", "model", "data", "train")
-    record = upgraded_run(read_versioned(folder / "config.json", FORMAT_VERSION, keys))
+    record = upgraded_run(storage.read_versioned(folder / "config.json", FORMAT_VERSION, keys))
     return config_from(record), record
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = local_path(path).resolve()
+        self.path = storage.local_path(path).resolve()
         self.config = self.path / "config.json"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
@@ -81,6 +78,11 @@ class RunFolder:
     def stored(self) -> dict[str, Any]:
         """config.json; empty for a new run."""
         return read_run(self.path)[1] if self.config.exists() else {}
+
+    def as_begun(self, config: Config) -> Config:
+        return (
+            with_its_flips(config, self.stored(), self.path) if kind_of(config).resumes else config
+        )
 
     def dataset(
         self, config: Config, source: Source | Listing | None = None
@@ -113,11 +115,11 @@ class RunFolder:
             self.set_aside,
         )
         results += self.split, self.names, self.model / RECORD
-        return {path.name: sha256(path) for path in results if path.is_file()}
+        return {path.name: storage.sha256(path) for path in results if path.is_file()}
 
     def results_for(self, inputs_digest: str) -> dict[str, Any] | None:
         """Return the metrics, if they are of these inputs and every other result is theirs."""
-        metrics = read_json(self.metrics) if self.finished else {}
+        metrics = storage.read_json(self.metrics) if self.finished else {}
         current = metrics.get("inputs_sha256") == inputs_digest
         return metrics if current and metrics.get("files_sha256") == self.checksums() else None
 
@@ -129,8 +131,8 @@ class RunFolder:
             if is_writer():
                 try:
                     stack.enter_context(owning(self.path))
-                    clear_scratch(self.path)
-                    clear_scratch(self.model)
+                    storage.clear_scratch(self.path)
+                    storage.clear_scratch(self.model)
                     if for_checkpoints:
                         check_renaming(self.path)
                 except TuringError as error:
@@ -187,12 +189,12 @@ class RunFolder:
         made_by |= {} if training else {key: before.get(key) for key in made_by if before}
         started = before.get("started_with_format", FORMAT_VERSION)
         formats = {"format_version": FORMAT_VERSION, "started_with_format": started}
-        write_json(self.config, formats | config.to_dict() | facts | made_by)
+        storage.write_json(self.config, formats | config.to_dict() | facts | made_by)
 
 
 def save_arrays(path: Path, arrays: dict[str, Any]) -> None:
     if is_writer():
-        with replacing(path) as scratch:
+        with storage.replacing(path) as scratch:
             np.savez(scratch, **arrays)
 
 

@@ -26,21 +26,13 @@ from turing_jax.experiment.run_folder import Job, Pretrained, RunFolder
 from turing_jax.heads.scorer import Description, Encode, Encoder
 from turing_jax.kinds import check_config, kind_of
 from turing_jax.methods.base import Method, stage_shapes
-from turing_jax.models.backbones import (
-    backbone_of,
-    check_order,
-    check_probe,
-    moments_of,
-    probe,
-    weights_name,
-)
+from turing_jax.models import backbones
 from turing_jax.models.state import arrays_digest
 from turing_jax.models.weights import Normalisation, find_weights, revision_of
 from turing_jax.runtime.devices import barrier, is_writer, mesh_for
 from turing_jax.runtime.process import release_memory
 from turing_jax.runtime.storage import digest, local_path, read_json, sha256
 from turing_jax.serialization import saved_model
-from turing_jax.serialization.legacy.runs import with_its_flips
 
 WITHOUT_A_BACKBONE = {"model.backbone": "custom", "model.pretrained": ""}
 
@@ -62,9 +54,11 @@ def _pretrained(config: Config, backbone: nnx.Module | None, begun: dict[str, An
     if begun and not Path(config.model.pretrained).expanduser().exists():
         checksum, revision = (begun.get(f"backbone_{key}", "") for key in ("sha256", "revision"))
     else:
-        name = weights_name(config)
+        name = backbones.weights_name(config)
         checksum, revision = sha256(find_weights(name)), revision_of(name)
-    moments: Any = begun.get("backbone_moments") if begun else moments_of(config, checksum)
+    moments: Any = (
+        begun.get("backbone_moments") if begun else backbones.moments_of(config, checksum)
+    )
     return Pretrained(checksum, revision, moments and tuple(map(tuple, moments)))
 
 
@@ -74,7 +68,7 @@ def _describe(
     backbone: nnx.Module | None,
     moments: Normalisation | None,
 ) -> Description:
-    row, shape = backbone_of(config), dataset.reader.shape
+    row, shape = backbones.backbone_of(config), dataset.reader.shape
     dtype = kind_of(config).dtype(config)
     description = Description(config, dataset.class_names, dataset.reader, dtype=dtype)
     if moments:
@@ -85,7 +79,7 @@ def _describe(
     if backbone is None or row.build:
         return description
     stage_shapes(backbone, shape)
-    return replace(description, probe=probe(backbone, shape))
+    return replace(description, probe=backbones.probe(backbone, shape))
 
 
 def _inputs_digest(job: Job) -> str:
@@ -94,12 +88,7 @@ def _inputs_digest(job: Job) -> str:
     sets = [test, *(part.samples for parts in job.ood.values() for part in parts)]
     names = [each.names.tolist() for each in (dataset.train, dataset.holdout, test)]
     tested = test.labels.tolist(), test.groups.tolist(), [each.images.digest() for each in sets]
-    made_from = (
-        saved_model.FORMAT_VERSION,
-        job.origin,
-        job.weights.moments,
-        list(dataset.exclusions),
-    )
+    made_from = job.origin, job.weights.moments, list(dataset.exclusions)
     return digest((settings.evaluation_settings(job.config), made_from, names, tested))
 
 
@@ -179,11 +168,11 @@ def prepare(
     config: Config, folder: RunFolder, source: Source | Listing | None, backbone: nnx.Module | None
 ) -> Job:
     """Read and check all that a run needs. Nothing is written."""
-    config, resumes = _checked(config), kind_of(config).resumes
-    stored = folder.stored() if resumes else {}
-    config, runs = load_members(with_its_flips(config, stored, folder.path))
+    config, runs = load_members(folder.as_begun(_checked(config)))
     folder.check(config)
-    begun = stored if folder.has_model or folder.checkpoints.exists() else {}
+    resumes = kind_of(config).resumes
+    has_weights = folder.has_model or folder.checkpoints.exists()
+    begun = folder.stored() if resumes and has_weights else {}
     weights, members = _pretrained(config, backbone, begun), [run.model for run in runs]
     if resumes:
         dataset, data_digest = folder.dataset(config, source)
@@ -195,7 +184,7 @@ def prepare(
         weights = weights._replace(moments=(first.mean, first.std))
     description = _describe(config, dataset, backbone, weights.moments)
     if backbone is not None and description.probe and not begun:
-        check_order(backbone, dataset.reader.shape)
+        backbones.check_order(backbone, dataset.reader.shape)
     groups = [each.groups.tolist() for each in (dataset.train, dataset.holdout, dataset.ordinary)]
     if config.data.add:
         groups += [dataset.train.train_only.tolist(), dataset.train.reviewed.tolist()]
@@ -236,7 +225,7 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
     resumes = kind_of(config).resumes
     with folder.locked(resumes):
         folder.check(config, job.facts)
-        check_probe(folder.stored().get("probe"), job.description.probe, folder.path)
+        backbones.check_probe(folder.stored().get("probe"), job.description.probe, folder.path)
         _warn_if_edited(job)
         _warn_if_less_is_added(job)
         has_network, current = _stored_model(job)

@@ -16,16 +16,7 @@ from tqdm.auto import tqdm
 from turing_jax.data.samples import Images
 from turing_jax.errors import TuringError
 from turing_jax.models.state import get_arrays, preparables, prepared, with_arrays
-from turing_jax.runtime.devices import (
-    BATCH_AXIS,
-    cpu_threading,
-    is_writer,
-    keeping_barriers,
-    on_cpu,
-    replicate,
-    shard_rows,
-    to_host,
-)
+from turing_jax.runtime import devices
 from turing_jax.runtime.process import release_if_crowded
 
 Batch = dict[str, Any]
@@ -35,7 +26,7 @@ _FIRST_USER: list[int] = []  # the process in which JAX started its threads
 
 def _quick_compilation() -> dict[str, int]:
     """Unoptimised code, for a few images: compiling well takes longer than they do."""
-    if not on_cpu():
+    if not devices.on_cpu():
         return {}
     # The older emitters compile three times as fast, and later versions have dropped them.
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
@@ -81,40 +72,40 @@ class BatchedForward:
         self.scorer, self.mesh, self.prepare, self._latest = scorer, mesh, prepare, latest
         self.batch_size = -(-batch_size // mesh.size) * mesh.size
         self.sizes = [-(-size // mesh.size) * mesh.size for size in small_sizes]
-        options = _quick_compilation() if quick else keeping_barriers()
+        options = _quick_compilation() if quick else devices.keeping_barriers()
         for node in preparables(scorer):
             options |= node.compiler_options()
         self.forward = jax.jit(
             forward,
-            out_shardings=NamedSharding(mesh, P(BATCH_AXIS)),
-            compiler_options=options | cpu_threading(mesh),
+            out_shardings=NamedSharding(mesh, P(devices.BATCH_AXIS)),
+            compiler_options=options | devices.cpu_threading(mesh),
         )
         self.refresh()
 
     def refresh(self) -> None:
         """Take up the scorer's present arrays."""
         self._latest.merged = prepared(self.scorer) if self.prepare else self.scorer
-        self.arrays = replicate(get_arrays(self._latest.merged), self.mesh)
+        self.arrays = devices.replicate(get_arrays(self._latest.merged), self.mesh)
 
     def batches(self, inputs: Images, label: str = "") -> Iterator[tuple[slice, Batch]]:
         """Yield each batch's rows and outputs. A `label` asks for a progress bar."""
         _refuse_if_forked()
         pending: list[tuple[slice, dict[str, Any]]] = []
         # An accelerator works on the next batch while the host takes the last one.
-        ahead = 0 if on_cpu() else 1
+        ahead = 0 if devices.on_cpu() else 1
         size = min([self.batch_size, *(size for size in self.sizes if size >= len(inputs))])
         starts = range(0, len(inputs), size)
         for start in tqdm(
-            starts, label, delay=5, mininterval=2, disable=not (label and is_writer())
+            starts, label, delay=5, mininterval=2, disable=not (label and devices.is_writer())
         ):
             rows = np.minimum(np.arange(start, start + size), len(inputs) - 1)
-            outputs = self.forward(self.arrays, shard_rows(inputs, rows, self.mesh))
+            outputs = self.forward(self.arrays, devices.shard_rows(inputs, rows, self.mesh))
             pending.append((slice(start, int(rows[-1]) + 1), outputs))
             while len(pending) > (0 if start == starts[-1] else ahead):
                 done, outputs = pending.pop(0)
                 unpadded = itemgetter(slice(done.stop - done.start))
-                yield done, jax.tree.map(unpadded, to_host(outputs))
-            if on_cpu():
+                yield done, jax.tree.map(unpadded, devices.to_host(outputs))
+            if devices.on_cpu():
                 release_if_crowded()
 
     def __call__(self, inputs: Images, label: str = "") -> Batch:

@@ -15,7 +15,7 @@ from turing_jax.errors import TuringError
 from turing_jax.models.layers import ConvNorm, Linear
 from turing_jax.models.resnet import ResNet
 from turing_jax.models.vit import AttentionPool, LayerNorm, ViT
-from turing_jax.runtime.storage import read_json
+from turing_jax.runtime.storage import packaged_table, read_json
 
 Weights = dict[str, np.ndarray]
 Normalisation = tuple[
@@ -26,38 +26,8 @@ _FILE = "model.safetensors"
 _OF_TEXT = ("text_model.", "logit_")  # three quarters of SigLIP's file
 # Each repository's commit, and the SHA-256 of its weights there.
 PINS = {
-    "facebook/dinov2-small": (
-        "ed25f3a31f01632728cabb09d1542f84ab7b0056",
-        "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
-    ),
-    "facebook/dinov2-base": (
-        "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
-        "d73036b56966966d07975d696bde331762f37297e2f095de8cea0040c3aa0841",
-    ),
-    "facebook/dinov2-large": (
-        "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
-        "399fba97a95f22c36834418bc69373364a99af3a1153da1c0fb31db567c92e23",
-    ),
-    "google/siglip2-base-patch16-224": (
-        "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
-        "612923381c76ec5a9bed335d1c48827e3f2e506ac31b044b63b2031fadee6a0b",
-    ),
-    "google/vit-base-patch16-224": (
-        "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
-        "1cea07110a4a47edc51420b2dda6f3b8b58e7256e8f44b4ea6aa9696162ccb5d",
-    ),
-    "timm/resnet18.a1_in1k": (
-        "491b427b45c94c7fb0e78b5474cc919aff584bbf",
-        "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
-    ),
-    "timm/resnet34.a1_in1k": (
-        "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
-        "829a220f9529d2b1ffdc8719d3273463001e0daf411eaf1916865d9db62c0ed2",
-    ),
-    "timm/resnet50.a1_in1k": (
-        "767268603ca0cb0bfe326fa87277f19c419566ef",
-        "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
-    ),
+    row["repository"]: (row["commit"], row["sha256"])
+    for row in packaged_table(__package__, "pinned_weights.csv")
 }
 
 _HEADS = ("fc", "classifier")  # timm's name, and transformers'

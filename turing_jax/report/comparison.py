@@ -3,14 +3,11 @@
 Runs that differ only in their seed are averaged.
 """
 
-import csv
 import math
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +19,7 @@ from turing_jax.errors import TuringError, suggestion
 from turing_jax.report.plots import drawable, literal, panel
 from turing_jax.report.summary import in_order, openood_means
 from turing_jax.report.tables import FIGURES, OF_THE_MODEL, Best, Table
+from turing_jax.runtime.storage import packaged_table
 
 # Settings that may differ from the recipe without leaving the paper's setting.
 _FREE = (
@@ -42,12 +40,6 @@ _TEST_SET = (
 )
 
 
-@cache
-def _rows() -> list[dict[str, str]]:
-    text = files(__package__).joinpath("published.csv").read_text(encoding="utf-8")
-    return list(csv.DictReader(text.splitlines()))
-
-
 def published(config: Config) -> dict[tuple[str, str], float]:
     """Return the paper's figures by score and column; none where the recipe is another."""
     if config.method not in RECIPES or config.data.imbalance not in (0, 1):
@@ -61,7 +53,7 @@ def published(config: Config) -> dict[tuple[str, str], float]:
     setting = (data, config.model.backbone, config.method)
     return {
         (row["score"], row["column"]): float(row["value"])
-        for row in _rows()
+        for row in packaged_table(__package__, "published.csv")
         if (row["data"], row["backbone"], row["method"]) == setting
     }
 

@@ -12,29 +12,8 @@ from turing_jax.config import flatten
 from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
-from turing_jax.report import plots
-from turing_jax.report.pictures import (
-    Change,
-    Doubtful,
-    change_cards,
-    data_url,
-    doubtful_cards,
-    galleries,
-    inspection_cases,
-)
+from turing_jax.report import pictures, plots, summary
 from turing_jax.report.plots import learning_curves
-from turing_jax.report.summary import (
-    answers,
-    auroc_table,
-    caveats,
-    change_sentences,
-    change_table,
-    kind_table,
-    openood_table,
-    promise_table,
-    rate_table,
-    with_interval,
-)
 from turing_jax.runtime.process import printable
 
 _MOST_CLASSES_IN_A_MATRIX, _MOST_CLASS_ROWS = 30, 100
@@ -45,7 +24,10 @@ def _plot(figure: Figure) -> dict[str, str]:
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
-    return {"url": data_url(file.getvalue(), "svg+xml"), "title": figure.axes[0].get_title()}
+    return {
+        "url": pictures.data_url(file.getvalue(), "svg+xml"),
+        "title": figure.axes[0].get_title(),
+    }
 
 
 def _as_text(value: Any) -> Any:
@@ -62,8 +44,8 @@ def render_page(
     ood: dict[str, list[OodPart]],
     nearest: Samples | None = None,
     progress: list[dict[str, Any]] | None = None,
-    doubtful: list[Doubtful] | None = None,
-    changed: list[Change] | None = None,
+    doubtful: list[pictures.Doubtful] | None = None,
+    changed: list[pictures.Change] | None = None,
 ) -> str:
     classes, inspected = len(metrics["class_names"]), metrics.get("inspection")
     sections = {
@@ -84,25 +66,25 @@ def render_page(
         config=config,
         settings=flatten(config),
         metrics=metrics,
-        answers=answers(metrics),
-        caveats=caveats(metrics),
-        promises=promise_table(metrics),
-        with_interval=with_interval,
+        answers=summary.answers(metrics),
+        caveats=summary.caveats(metrics),
+        promises=summary.promise_table(metrics),
+        with_interval=summary.with_interval,
         weakest=sorted(present, key=lambda item: item[1]["recall"])[:_MOST_CLASS_ROWS],
         matrix=metrics["confusion"] if 1 < classes <= _MOST_CLASSES_IN_A_MATRIX else None,
-        score_tables=[auroc_table(metrics), openood_table(metrics)],
+        score_tables=[summary.auroc_table(metrics), summary.openood_table(metrics)],
         sections={title: list(map(_plot, each)) for title, each in sections.items() if each},
-        galleries={} if inspected else galleries(metrics, scores, tested, nearest),
+        galleries={} if inspected else pictures.galleries(metrics, scores, tested, nearest),
         inspection=inspected
         and {
-            "tables": [kind_table(inspected), rate_table(inspected)],
-            "cases": inspection_cases(reader, metrics, scores, tested, ood),
+            "tables": [summary.kind_table(inspected), summary.rate_table(inspected)],
+            "cases": pictures.inspection_cases(reader, metrics, scores, tested, ood),
         },
         against="against" in metrics
         and {
-            "sentences": change_sentences(metrics["against"]),
-            "table": change_table(metrics["against"]),
-            "cards": change_cards(changed or []),
+            "sentences": summary.change_sentences(metrics["against"]),
+            "table": summary.change_table(metrics["against"]),
+            "cards": pictures.change_cards(changed or []),
         },
-        doubtful=doubtful_cards(doubtful or []),
+        doubtful=pictures.doubtful_cards(doubtful or []),
     )

@@ -1,6 +1,7 @@
 """Where files are kept, and writing them so that a reader sees all of one or none."""
 
 import contextlib
+import csv
 import hashlib
 import json
 import os
@@ -8,6 +9,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -143,3 +145,9 @@ def sha256(path: Path) -> str:
 def digest(value: object) -> str:
     """Identifies plain values: numbers, text, and lists, tuples and dicts of them."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+def packaged_table(package: str, name: str) -> list[dict[str, str]]:
+    """The rows of a CSV file that ships with the code."""
+    text = resources.files(package).joinpath(name).read_text(encoding="utf-8")
+    return list(csv.DictReader(text.splitlines()))

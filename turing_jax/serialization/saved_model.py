@@ -27,16 +27,9 @@ from turing_jax.kinds import Kind, build_scorer, kind_of
 from turing_jax.models.backbones import check_probe, probe
 from turing_jax.models.state import arrays_digest, get_arrays, restore, stored_as
 from turing_jax.posthoc.detectors import DETECTORS
+from turing_jax.runtime import storage
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.outputs import may_replace
-from turing_jax.runtime.storage import (
-    flush,
-    read_json,
-    read_versioned,
-    scratch_folder,
-    sha256,
-    write_json,
-)
 from turing_jax.serialization.legacy.models import OTHER_FILES, upgraded_arrays, upgraded_record
 from turing_jax.serialization.spec import description_from, spec_of
 
@@ -127,10 +120,10 @@ def _write_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
 @contextlib.contextmanager
 def _filling(folder: Path) -> Iterator[Path]:
     """Yield a new folder. Once all is written, its files replace ours there, the record last."""
-    with scratch_folder(folder if folder.exists() else folder.parent) as scratch:
+    with storage.scratch_folder(folder if folder.exists() else folder.parent) as scratch:
         (new := scratch / "model").mkdir()
         yield new
-        flush(new)
+        storage.flush(new)
         folder.resolve().mkdir(exist_ok=True)  # not by renaming, which a flat bucket refuses
         for name in _FILES:
             if (new / name).exists():
@@ -145,7 +138,7 @@ def _holds(folder: Path, model: ModelState) -> bool:
 
 def is_saved(model: ModelState, folder: Path) -> bool:
     """Whether it is there, with the same account of what it was made from."""
-    record = read_json(folder / RECORD)
+    record = storage.read_json(folder / RECORD)
     return record.get("id") == model.id and record.get("origin") == model.origin
 
 
@@ -165,8 +158,8 @@ def save_model(model: ModelState, folder: Path) -> None:
     with _filling(folder) as new:
         for part, arrays in parts.items():
             _write_arrays(arrays, new / f"{part}.safetensors")
-            record[f"{part}_sha256"] = sha256(new / f"{part}.safetensors")
-        write_json(new / RECORD, record | {"sha256": _seal(record)})
+            record[f"{part}_sha256"] = storage.sha256(new / f"{part}.safetensors")
+        storage.write_json(new / RECORD, record | {"sha256": _seal(record)})
         if (folder / RECORD).exists() and not _holds(folder, model):
             with _filling(_previous(folder)) as kept:
                 for path in (folder / name for name in _FILES if (folder / name).exists()):
@@ -182,7 +175,7 @@ def model_folder(path: Path) -> Path:
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    record = read_versioned(folder / RECORD, FORMAT_VERSION, ("sha256",))
+    record = storage.read_versioned(folder / RECORD, FORMAT_VERSION, ("sha256",))
     if record["sha256"] != _seal(record):
         raise TuringError(f"{folder / RECORD} is damaged: it does not match its checksum")
     paths = {part: folder / f"{part}.safetensors" for part in _PARTS if f"{part}_sha256" in record}
@@ -232,7 +225,9 @@ def load_state(path: Path, backbone: nnx.Module | None = None) -> ModelState:
         check_probe(description.probe, probe(backbone, description.reader.shape), folder)
     nearest = record["nearest"]
     with contextlib.suppress(OSError, TuringError):
-        if (names := read_json(folder.absolute().parent / NAMES)).get("model") == record["id"]:
+        if (names := storage.read_json(folder.absolute().parent / NAMES)).get("model") == record[
+            "id"
+        ]:
             nearest = names["nearest"]
     return ModelState(
         description,

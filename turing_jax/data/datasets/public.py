@@ -17,7 +17,7 @@ from filelock import FileLock
 from turing_jax.data.arrays import as_pixels, read_array_file, read_numpy
 from turing_jax.data.samples import ClassName, Images, Samples, Source
 from turing_jax.errors import TuringError
-from turing_jax.runtime.storage import data_folder, replacing
+from turing_jax.runtime.storage import data_folder, packaged_table, replacing
 
 
 @dataclass(frozen=True)
@@ -76,71 +76,12 @@ def _unpack(archive: Path, target: Path) -> None:
         raise TuringError(f"{archive} is damaged ({error}); delete it and run again") from error
 
 
-_CIFAR10 = Published(
-    "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
-    "sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
-    unpacks_to="cifar-10-batches-bin",
-)
-_CIFAR100 = Published(
-    "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz",
-    "sha256:58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
-    unpacks_to="cifar-100-binary",
-)
-CORRUPTED = {
-    "cifar10_c": Published(
-        "https://zenodo.org/record/2535967/files/CIFAR-10-C.tar",
-        "md5:56bf5dcef84df0e2308c6dcbcbbd8499",
-        unpacks_to="CIFAR-10-C",
-    ),
-    "cifar100_c": Published(
-        "https://zenodo.org/record/3555552/files/CIFAR-100-C.tar",
-        "md5:11f0ed0f1191edbf9fa23466ae6021d3",
-        unpacks_to="CIFAR-100-C",
-    ),
-}
+_FILES = {row.pop("name"): Published(**row) for row in packaged_table(__package__, "public.csv")}
+CORRUPTED = ("cifar10_c", "cifar100_c")
 CORRUPTIONS = (
     "gaussian_noise shot_noise impulse_noise defocus_blur glass_blur motion_blur zoom_blur snow "
     "frost fog brightness contrast elastic_transform pixelate jpeg_compression"
 ).split()
-_SVHN_SHA256 = {
-    "train": "435e94d69a87fde4fd4d7f3dd208dfc32cb6ae8af2240d066de1df7508d083b8",
-    "test": "cdce80dfb2a2c4c6160906d0bd7c68ec5a99d7ca4831afa54f09182025b6a75b",
-}
-_IDX_HOSTS = {
-    "mnist": "https://storage.googleapis.com/cvdf-datasets/mnist",
-    "fashion_mnist": "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
-}
-_IDX_SHA256 = {  # images, then labels
-    ("mnist", "train"): (
-        "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
-        "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
-    ),
-    ("mnist", "test"): (
-        "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
-        "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
-    ),
-    ("fashion_mnist", "train"): (
-        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
-        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
-    ),
-    ("fashion_mnist", "test"): (
-        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
-        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
-    ),
-}
-_MEDMNIST_MD5 = {
-    "organamnist": "68e3f8846a6bd62f0c9bf841c0d9eacc",
-    "organcmnist": "b9ceb9546e10131b32923c5bbeaea2b1",
-    "organsmnist": "9ab87b696fb54e2a387ebe992d6ed5f1",
-    "pathmnist": "a8b06965200029087d5bd730944a56c1",
-    "dermamnist": "0744692d530f8e62ec473284d019b0c7",
-    "octmnist": "c68d92d5b585d8d81f7112f81e2d0842",
-    "pneumoniamnist": "28209eda62fecd6e6a2d98b1501bb15f",
-    "retinamnist": "bd4c0672f1bba3e3a89f0e4e876791e4",
-    "breastmnist": "750601b1f35ba3300ea97c75c52ff8f6",
-    "bloodmnist": "7053d0359d879ad8a5505303e11de1dc",
-    "tissuemnist": "ebe78ee8b05294063de985d821c1c34b",
-}
 ORGAN_SETS = {"organamnist", "organcmnist", "organsmnist"}
 
 
@@ -175,10 +116,9 @@ def _cifar(archive: Published, files: dict[str, list[str]], names: str, label_by
 def _svhn(split: str) -> Samples | None:
     import scipy.io
 
-    if split not in _SVHN_SHA256:
+    if split not in ("train", "test"):
         return None
-    url = f"http://ufldl.stanford.edu/housenumbers/{split}_32x32.mat"
-    path = fetch(Published(url, f"sha256:{_SVHN_SHA256[split]}"))
+    path = fetch(_FILES[f"svhn/{split}"])
     try:
         content = scipy.io.loadmat(path)
         pixels, labels = content["X"].transpose(3, 0, 1, 2), content["y"].ravel()
@@ -203,12 +143,8 @@ def _idx(name: str) -> Source:
     def read(split: str) -> Samples | None:
         if split == "val":
             return None
-        stem = f"{_IDX_HOSTS[name]}/{'t10k' if split == 'test' else split}"
         images, labels = (
-            _read_idx(fetch(Published(f"{stem}-{kind}-ubyte.gz", f"sha256:{checksum}", name)))
-            for kind, checksum in zip(
-                ("images-idx3", "labels-idx1"), _IDX_SHA256[name, split], strict=True
-            )
+            _read_idx(fetch(_FILES[f"{name}/{split}/{kind}"])) for kind in ("images", "labels")
         )
         return Samples(Images(images[..., None]), labels.astype(np.int64))
 
@@ -216,9 +152,7 @@ def _idx(name: str) -> Source:
 
 
 def _medmnist(name: str) -> Source:
-    url = f"https://zenodo.org/records/10519652/files/{name}.npz?download=1"
-    file = Published(url, f"md5:{_MEDMNIST_MD5[name]}")
-    return Source(lambda split: read_array_file(fetch(file), split))
+    return Source(lambda split: read_array_file(fetch(_FILES[name]), split))
 
 
 def corrupted_parts(name: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -229,7 +163,7 @@ def corrupted_parts(name: str) -> Iterator[tuple[str, np.ndarray]]:
     base, corruption, severity, *rest = *name.split(":"), "", ""
     if severity not in ("", *"12345") or any(rest):
         raise TuringError(f"{name} is not {base}:CORRUPTION:SEVERITY, with a severity from 1 to 5")
-    folder = fetch(CORRUPTED[base])
+    folder = fetch(_FILES[base])
     wanted = [corruption] if corruption else CORRUPTIONS
     paths = [path for kind in wanted if (path := folder / f"{kind}.npy").exists()]
     if not paths:
@@ -247,15 +181,18 @@ def corrupted_parts(name: str) -> Iterator[tuple[str, np.ndarray]]:
 
 SOURCES = {
     "cifar10": _cifar(
-        _CIFAR10,
+        _FILES["cifar10"],
         {"train": [f"data_batch_{i}.bin" for i in range(1, 6)], "test": ["test_batch.bin"]},
         "batches.meta.txt",
         label_bytes=1,
     ),
     "cifar100": _cifar(
-        _CIFAR100, {"train": ["train.bin"], "test": ["test.bin"]}, "fine_label_names.txt", 2
+        _FILES["cifar100"],
+        {"train": ["train.bin"], "test": ["test.bin"]},
+        "fine_label_names.txt",
+        2,
     ),
     "svhn": Source(_svhn),
-    **{name: _idx(name) for name in _IDX_HOSTS},
-    **{name: _medmnist(name) for name in _MEDMNIST_MD5},
+    **{name: _idx(name) for name in ("mnist", "fashion_mnist")},
+    **{name: _medmnist(name) for name in _FILES if name.endswith("mnist")},
 }

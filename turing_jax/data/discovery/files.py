@@ -16,14 +16,7 @@ from PIL import Image
 
 from turing_jax.data.classes import composed, folded
 from turing_jax.data.discovery.masks import PathParts, masks_among
-from turing_jax.data.images import dicom
-from turing_jax.data.images.decode import (
-    RAW_ENDINGS,
-    container_of,
-    file_of,
-    open_file,
-    open_with_pillow,
-)
+from turing_jax.data.images import decode, dicom
 from turing_jax.data.images.rules import DEEPEST_FOLDER
 from turing_jax.errors import TuringError, some
 
@@ -92,8 +85,8 @@ def _is_picture(path: str) -> bool:
     if path.lower().endswith(ENDINGS):
         return True
     try:
-        with open_file(path) as file:
-            return bool(container_of(file) or open_with_pillow(file))
+        with decode.open_file(path) as file:
+            return bool(decode.container_of(file) or decode.open_with_pillow(file))
     except Exception as error:  # Whatever it is, it is passed over and counted.
         return isinstance(error, Image.DecompressionBombError)
 
@@ -134,7 +127,7 @@ def find_pictures(
 def is_unreadable_picture(path: str) -> bool:
     """Of a file that `find_pictures` passed over."""
     kind = mimetypes.guess_type(path)[0] or ""
-    return kind.startswith("image/") or path.lower().endswith(RAW_ENDINGS)
+    return kind.startswith("image/") or path.lower().endswith(decode.RAW_ENDINGS)
 
 
 def warn_of_unread(others: Iterable[str]) -> None:
@@ -154,7 +147,7 @@ def _readings(value: str) -> list[str]:
 
 
 def has_a_pictures_ending(value: str) -> bool:
-    return any(file_of(reading).lower().endswith(ENDINGS) for reading in _readings(value))
+    return any(decode.file_of(reading).lower().endswith(ENDINGS) for reading in _readings(value))
 
 
 class Locator:
@@ -202,7 +195,7 @@ class Locator:
     def find(self, value: str, role: str = "") -> list[str]:
         """The files with the longest ending of this path; of several, those in the `role` split."""
         path = os.path.join(self.root, os.path.expanduser(value.replace("\\", "/")))
-        if os.path.isfile(file_of(path)):
+        if os.path.isfile(decode.file_of(path)):
             return [path]
         found = next(filter(None, map(self._by_ending, _readings(value))), [])
         if len(found) > 1 and role:

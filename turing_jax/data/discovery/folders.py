@@ -8,15 +8,7 @@ from pathlib import Path
 
 from turing_jax.config import items
 from turing_jax.data.classes import GOOD, composed, folded, good_among
-from turing_jax.data.discovery.files import (
-    SPLITS,
-    Suggestion,
-    find_pictures,
-    is_clutter,
-    role_of,
-    suggested_by,
-    warn_of_unread,
-)
+from turing_jax.data.discovery import files
 from turing_jax.data.discovery.manifest import Entry, Hints, Listing
 from turing_jax.data.discovery.masks import PathParts, masks_among
 from turing_jax.errors import TuringError, some
@@ -64,7 +56,7 @@ def _named_roles(tree: Tree, layout: str, root: Path) -> dict[str, str]:
     return roles
 
 
-def _folder_of_each_role(suggestions: dict[str, Suggestion]) -> dict[str, str]:
+def _folder_of_each_role(suggestions: dict[str, files.Suggestion]) -> dict[str, str]:
     roles: dict[str, str] = {}
     has_val = any(each.role == "val" for each in suggestions.values())
     for name in sorted(suggestions, key=lambda name: (suggestions[name], name)):
@@ -82,7 +74,9 @@ def guessed_roles(tree: Tree, root: Path) -> dict[str, str]:
     classes_in = {name: subfolders(_unwrapped(tree[name], set())[1]) for name in tree if name}
     # Splits repeat each other's classes, so folders that do are held to a looser test of the name.
     alike = {a for a, b in permutations(classes_in, 2) if len(classes_in[a] & classes_in[b]) > 1}
-    suggestions = {name: each for name in classes_in if (each := suggested_by(name, name in alike))}
+    suggestions = {
+        name: each for name in classes_in if (each := files.suggested_by(name, name in alike))
+    }
     others = [name for name in classes_in if name not in suggestions]
     roles = _folder_of_each_role(suggestions)
     splits_hold_classes = any(subfolders(tree[name]) for name in roles.values())
@@ -104,8 +98,8 @@ def guessed_roles(tree: Tree, root: Path) -> dict[str, str]:
 def class_then_split(tree: Tree) -> bool:
     """Whether the layout is cat/train, cat/test, dog/train and so on."""
     inner = {parts[0] if parts[1:] else "" for pictures in tree.values() for parts in pictures}
-    roles = {role_of(name) for name in inner}
-    classes = [name for name in tree if not role_of(name)]
+    roles = {files.role_of(name) for name in inner}
+    classes = [name for name in tree if not files.role_of(name)]
     return len(classes) > 1 and {"train"} < roles <= {"train", "val", "test"}
 
 
@@ -113,7 +107,7 @@ def _check_one_product(tree: Tree, folder: Path) -> None:
     """MVTec's download has a folder for each product, whose test pictures are no class's."""
     products = defaultdict(list)
     for name, pictures in tree.items():
-        kinds = {role_of(split): subfolders(each) for split, each in _tree(pictures).items()}
+        kinds = {files.role_of(split): subfolders(each) for split, each in _tree(pictures).items()}
         good, tested = kinds.get("train", set()), kinds.get("test", set())
         if len(good) == 1 and tested - good:
             products[min(good)].append(name)
@@ -130,8 +124,10 @@ class Folder:
 
     def __init__(self, root: Path) -> None:
         self.root, others = root, list[str]()
-        found = [Path(os.path.relpath(path, root)).parts for path in find_pictures(root, others)]
-        warn_of_unread(others)
+        found = [
+            Path(os.path.relpath(path, root)).parts for path in files.find_pictures(root, others)
+        ]
+        files.warn_of_unread(others)
         if not found:
             raise TuringError(f"{root} holds no pictures")
         self.masks, self.others = masks_among(root, found), list(map(Path, others))
@@ -162,7 +158,7 @@ class Folder:
             )
         children = (path.name for path in sorted(folder.iterdir()) if path.is_dir())
         known = tree.keys() | {name for parts in self.masks for name in parts[:-1]}
-        if empty := [name for name in children if name not in known and not is_clutter(name)]:
+        if empty := [name for name in children if name not in known and not files.is_clutter(name)]:
             message = f"in {folder}, these hold no pictures, and are no classes: {some(empty, 20)}"
             warnings.warn(message, stacklevel=2)
         return [self.entry((*above, *p), p[0] if p[1:] else None) for p in pictures]
@@ -185,7 +181,7 @@ class Folder:
                 stacklevel=2,
             )
         splits = {}
-        for role in sorted(roles, key=SPLITS.index):
+        for role in sorted(roles, key=files.SPLITS.index):
             splits[role] = self._by_class((*above, roles[role]), tree[roles[role]], classes)
             classes = classes | {str(entry.label) for entry in splits[role]}
         return splits
@@ -198,7 +194,7 @@ class Folder:
         if class_then_split(tree):
             found = defaultdict(list)
             for entry in self._by_class((), self.pictures, classes):
-                found[role_of(entry.name.split("/")[len(above) + 1])].append(entry)
+                found[files.role_of(entry.name.split("/")[len(above) + 1])].append(entry)
             return dict(found)
         has_known_classes = classes & tree.keys()
         return self.by_roles({} if has_known_classes else guessed_roles(tree, self.root), classes)
@@ -216,8 +212,8 @@ def unlabelled_pictures(root: Path) -> Listing:
     """The pictures of the test split if the folder is split, and otherwise all of them."""
     folder = Folder(root)
     (above, tree), pictures = folder.top(set()), folder.pictures
-    tests = [name for name in tree if role_of(name) == "test"]
-    if tests and (subfolders(tree[tests[0]]) or all(role_of(name) for name in tree)):
+    tests = [name for name in tree if files.role_of(name) == "test"]
+    if tests and (subfolders(tree[tests[0]]) or all(files.role_of(name) for name in tree)):
         pictures = [(*above, tests[0], *parts) for parts in tree[tests[0]]]
     entries = [folder.entry(parts, None) for parts in pictures]
     return Listing({"test": entries}, root).frame_by_frame()

@@ -16,12 +16,7 @@ from turing_jax.config import Config, fixed_size
 from turing_jax.data import cache
 from turing_jax.data.arrays import as_pixels, read_numpy
 from turing_jax.data.cache import decoded
-from turing_jax.data.discovery.files import (
-    TABLE_ENDINGS,
-    find_pictures,
-    is_unreadable_picture,
-    warn_of_unread,
-)
+from turing_jax.data.discovery import files
 from turing_jax.data.images.colour import Levels, to_eight_bits, used_levels
 from turing_jax.data.images.decode import FileBytes, Header, header_of, read_header
 from turing_jax.data.images.preprocess import (
@@ -107,7 +102,9 @@ class Listing:
 
     @property
     def tables(self) -> list[Path]:
-        return [p for p in self.passed_over if p.suffix.lower() in TABLE_ENDINGS and p.is_file()]
+        return [
+            p for p in self.passed_over if p.suffix.lower() in files.TABLE_ENDINGS and p.is_file()
+        ]
 
     def describe(self) -> str:
         lines = [f"Found in {self.root}:"]
@@ -233,14 +230,14 @@ def _in_folder(folder: Path) -> Iterator[Entry]:
     others: list[str] = []
     faults: dict[str, str] = {}
     path = None
-    for path in find_pictures(folder, others, faults):
+    for path in files.find_pictures(folder, others, faults):
         yield from Entry(path, path).frames()
-    unreadable = list(filter(is_unreadable_picture, others))
+    unreadable = list(filter(files.is_unreadable_picture, others))
     if not (path or unreadable or faults):
         raise TuringError(f"{folder} holds no pictures")
     yield from (Entry(path, path) for path in unreadable)
     yield from (Entry(path, path, error=cause) for path, cause in faults.items())
-    warn_of_unread(path for path in others if not is_unreadable_picture(path))
+    files.warn_of_unread(path for path in others if not files.is_unreadable_picture(path))
 
 
 def list_inputs(paths: Iterable[str | os.PathLike[str]], deep: bool = False) -> Iterator[Entry]:
@@ -314,7 +311,7 @@ def as_inputs(images: Any, shape: Shape | None = None, deep: bool = False) -> It
 def files_in(paths: Iterable[str]) -> Iterator[str]:
     """Those named, and the pictures below them. A folder's faults are named when it is read."""
     for path in map(os.path.expanduser, paths):
-        yield from find_pictures(Path(path), faults={}) if os.path.isdir(path) else [path]
+        yield from files.find_pictures(Path(path), faults={}) if os.path.isdir(path) else [path]
 
 
 def count_inputs(paths: Iterable[str]) -> int | None:

@@ -9,14 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from turing_jax.data.images.colour import (
-    Levels,
-    as_mode,
-    check_full_range,
-    in_srgb,
-    opaque,
-    to_eight_bits,
-)
+from turing_jax.data.images import colour
 from turing_jax.data.images.decode import (
     BOMBS,
     PILLOW_FORMATS,
@@ -59,7 +52,7 @@ class Preprocessing:
 
     shape: Shape
     resize: str = "bilinear"
-    levels: Levels | None = None  # None where training saw no deep pictures
+    levels: colour.Levels | None = None  # None where training saw no deep pictures
     rules: Rules = NEW_RULES
     mirror: bool = False  # the margin, since to a model of patches a grey one would be a defect
     # "pad", "stretch", or as timm's classifiers: "crop" once the shorter side is `short_side`.
@@ -88,8 +81,8 @@ class Preprocessing:
 
     def _narrowed(self, values: np.ndarray, ranged: bool) -> np.ndarray:
         if self.levels is None and self.rules.sized_decoding and not ranged:
-            check_full_range(values)
-        return to_eight_bits(values, self.levels)
+            colour.check_full_range(values)
+        return colour.to_eight_bits(values, self.levels)
 
     def _cropped(self, picture: Image.Image) -> Image.Image:
         """Rounded as in timm. A long strip is cut first, or enlarging it could take gigabytes."""
@@ -108,7 +101,7 @@ class Preprocessing:
         picture = read_picture(item, least, self.rules, self._narrowed)
         size = own_size(picture)
         left, top, right, bottom = self.box(*size)
-        picture = as_mode(picture, "L" if channels == 1 else "RGB")
+        picture = colour.as_mode(picture, "L" if channels == 1 else "RGB")
         if self.framing == "crop":
             return np.atleast_3d(np.asarray(self._cropped(picture))), size
         picture = picture.resize(
@@ -162,7 +155,7 @@ def _stored(item: Item, least_side: int, rules: Rules, on_open: OnOpen | None = 
 def picture_of(pixels: np.ndarray, rules: Rules = NEW_RULES) -> Image.Image:
     """Return uint8 (H, W, C) pixels as an opaque picture."""
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-    return opaque(picture, rules)
+    return colour.opaque(picture, rules)
 
 
 def _shown(found: Stored, rules: Rules, narrowed: Narrowing | None) -> Image.Image:
@@ -170,14 +163,14 @@ def _shown(found: Stored, rules: Rules, narrowed: Narrowing | None) -> Image.Ima
     if isinstance(picture, np.ndarray) and picture.dtype == np.uint16:
         bands = 3 if picture.shape[-1] > 2 else 1
         info = info if bands == 3 else {}  # deep grey is a measurement
-        deep, picture = picture, to_eight_bits(picture)
+        deep, picture = picture, colour.to_eight_bits(picture)
         if narrowed and (rules.as_shown or bands == 1):
             picture[..., :bands] = narrowed(deep[..., :bands], found.ranged)
     if isinstance(picture, np.ndarray):
         picture = picture_of(picture, rules)
     elif picture.mode != "CMYK":
-        picture = opaque(picture, rules)
-    picture = opaque(in_srgb(picture, info, rules), rules)
+        picture = colour.opaque(picture, rules)
+    picture = colour.opaque(colour.in_srgb(picture, info, rules), rules)
     turn = _UPRIGHT.get(found.orientation)
     picture = picture if turn is None else picture.transpose(turn)
     if found.full_size:

@@ -3,14 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from turing_jax.posthoc.detectors.base import (
-    Batch,
-    ClassMeans,
-    Detector,
-    Scores,
-    Setup,
-    State,
-)
+from turing_jax.posthoc.detectors.base import Batch, ClassMeans, Detector, Scores, Setup, State
 
 
 class FDBD(Detector):

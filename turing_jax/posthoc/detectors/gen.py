@@ -3,12 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from turing_jax.posthoc.detectors.base import (
-    Batch,
-    Detector,
-    Scores,
-    State,
-)
+from turing_jax.posthoc.detectors.base import Batch, Detector, Scores, State
 from turing_jax.posthoc.scores import msp
 
 _GAMMA, _LARGEST = 0.1, 100

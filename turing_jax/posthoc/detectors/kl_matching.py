@@ -5,14 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from turing_jax.posthoc.detectors.base import (
-    Batch,
-    ClassMeans,
-    Detector,
-    Scores,
-    Setup,
-    State,
-)
+from turing_jax.posthoc.detectors.base import Batch, ClassMeans, Detector, Scores, Setup, State
 
 
 class KLMatching(Detector):

@@ -7,12 +7,7 @@ import jax
 import numpy as np
 import scipy
 
-from turing_jax.posthoc.detectors.base import (
-    Batch,
-    Sampling,
-    Scores,
-    State,
-)
+from turing_jax.posthoc.detectors.base import Batch, Sampling, Scores, State
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.posthoc.scores import energy
 

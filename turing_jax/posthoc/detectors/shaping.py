@@ -5,13 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from turing_jax.posthoc.detectors.base import (
-    Batch,
-    Detector,
-    Sampling,
-    Scores,
-    State,
-)
+from turing_jax.posthoc.detectors.base import Batch, Detector, Sampling, Scores, State
 from turing_jax.posthoc.scores import energy
 
 _ASH_PERCENTILE = 0.9

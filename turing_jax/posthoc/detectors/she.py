@@ -5,14 +5,7 @@ A pattern is the mean feature of the class's rightly classified training images.
 
 import jax.numpy as jnp
 
-from turing_jax.posthoc.detectors.base import (
-    Batch,
-    ClassMeans,
-    Detector,
-    Scores,
-    Setup,
-    State,
-)
+from turing_jax.posthoc.detectors.base import Batch, ClassMeans, Detector, Scores, Setup, State
 
 
 class SHE(Detector):

@@ -3,12 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from turing_jax.posthoc.detectors.base import (
-    Batch,
-    Sampling,
-    Scores,
-    State,
-)
+from turing_jax.posthoc.detectors.base import Batch, Sampling, Scores, State
 from turing_jax.posthoc.scores import energy
 
 
