@@ -25,7 +25,13 @@ def test_named_groups_keep_all_three_rates():
     flagged, exceeded, accepted, covered = np.mean(
         [groups.draw(seed, fresh=2000) for seed in range(6)], axis=(0, 1)
     )
-    assert 0.03 < flagged < 0.075 and exceeded <= 0.25 and accepted > 0.1 and 0.87 < covered < 0.94
+    assert 0.03 < flagged < 0.075 and exceeded <= 0.1 and accepted > 0.1 and 0.87 < covered < 0.94
+
+
+@pytest.mark.slow
+def test_at_most_one_calibration_in_ten_exceeds_its_error_rate():
+    """Twelve models cannot tell 10% from 25%. Sixty at 25% would pass with a chance of 0.003."""
+    assert np.mean([groups.draw(seed, fresh=2000)[:, 1] for seed in range(30)]) <= 0.1
 
 
 def test_forty_near_copies_of_each_row_count_once():
@@ -150,6 +156,8 @@ def test_one_class_gives_no_confidence_and_no_guarantee():
 def test_five_samples_keep_the_rate_that_they_state():
     models = [fit_features(blobs(5, seed, (0,))[0]) for seed in range(10)]
     assert {each.false_alarm_rate for each in models} == {1 / 6}
+    # One model's rate is Beta(1, 5), with a deviation of 0.14. The bound is 1/6 plus 1.9 of the
+    # mean's, which is 0.14 / sqrt(10).
     assert np.mean([each.predict(FRESH[0][FRESH[1] == 0]).flagged.mean() for each in models]) < 0.25
 
 
