@@ -161,3 +161,12 @@ def test_help_loads_no_numerical_library():
         result = subprocess.run(line, capture_output=True, text=True, check=True)
         assert result.stdout.startswith(f"usage: turing {name}")
         assert not re.search(r"\| +(jax|numpy)$", result.stderr, re.M)
+
+
+def test_the_maps_of_the_code_name_files_that_exist_and_stay_short():
+    for page in ("architecture.md", "paper.md"):
+        for name in re.findall(r"`([a-z_/]+/\w+\.py)`", (ROOT / "docs" / page).read_text()):
+            assert (ROOT / name).exists() or (ROOT / "turing_jax" / name).exists(), (page, name)
+    _, photo, step, *_ = (ROOT / "docs/architecture.md").read_text().split("\n## ")
+    for section, most in ((photo, 20), (step, 10)):
+        assert 0 < len(re.findall(r"^\| \d+ \|", section, re.M)) <= most
