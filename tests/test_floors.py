@@ -4,19 +4,23 @@ import ast
 import graphlib
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from tests.helpers import ROOT
 
 FLOORS = [
-    "errors runtime",
-    "config metrics data models posthoc",
-    "methods training report",
-    "scoring",
+    "errors grouping runtime",
+    "config metrics models posthoc calibration data",
+    "methods training",
+    "heads",
+    "kinds data.dataset",
+    "serialization report",
+    "evaluation export",
     "deploy",
     "experiment",
-    "service",
+    "http serve review",
     "__init__ main commands",
 ]
 FLOOR = {name: level for level, names in enumerate(FLOORS) for name in names.split()}
@@ -61,11 +65,45 @@ def test_every_form_of_import_is_seen(line):
     assert [parts[0] for parts in imported(line)] == ["deploy"]
 
 
+def floor_of(parts):
+    return FLOOR.get(".".join(parts[:2]), FLOOR.get(parts[0] if parts else "__init__"))
+
+
+GRAPH = import_graph(ROOT / "turing_jax")
+
+
 def test_imports_go_down():
-    for path in (ROOT / "turing_jax").rglob("*.py"):
-        home = path.relative_to(ROOT / "turing_jax").parts[0].removesuffix(".py")
-        for name, *_ in imported(path.read_text()):
-            assert FLOOR[name] <= FLOOR[home], f"{path} imports {name}"
+    upwards = {
+        (module, name)
+        for module, names in GRAPH.items()
+        for name in names
+        if floor_of(name) > floor_of(module)
+    }
+    assert not upwards
+
+
+def reached_from(start):
+    found, waiting = set(), [module for module in GRAPH if module[: len(start)] == start]
+    while waiting:
+        found.add(module := waiting.pop())
+        waiting += GRAPH[module] - found
+    return found
+
+
+def test_calibration_knows_nothing_of_data_even_through_other_modules():
+    assert ("posthoc", "scores") in (reached := reached_from(("calibration",)))
+    assert not [module for module in reached if module[0] == "data"]
+
+
+def test_only_loading_knows_of_earlier_formats():
+    legacy = {module for module in GRAPH if module[:2] == ("serialization", "legacy")}
+    importers = {module for module, names in GRAPH.items() if names & legacy} - legacy
+    assert importers == {("serialization", "saved_model"), ("experiment", "run_folder")}
+
+
+def test_no_folder_is_too_full_to_take_in():
+    counts = Counter(path.parent for path in (ROOT / "turing_jax").rglob("*.py"))
+    assert max(count for folder, count in counts.items() if folder.name != "detectors") <= 15
 
 
 def test_no_modules_import_each_other(tmp_path):

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import scipy  # its parts load when first used, which prediction is spared
 from jaxtyping import Bool, Float
-from scipy.special import log_softmax
-from sklearn import metrics
 
 from turing_jax.errors import TuringError
 
@@ -30,17 +29,21 @@ def _joined(inside: np.ndarray, outside: np.ndarray, name: str) -> tuple[np.ndar
 
 def roc(inside: np.ndarray, outside: np.ndarray, name: str = "given") -> tuple[np.ndarray, ...]:
     """Return the shares of ID and of OOD images flagged, at every threshold from high to low."""
-    return metrics.roc_curve(*_joined(inside, outside, name), drop_intermediate=False)[:2]
+    from sklearn.metrics import roc_curve  # slow to import, and prediction needs none of it
+
+    return roc_curve(*_joined(inside, outside, name), drop_intermediate=False)[:2]
 
 
 def detection(inside: np.ndarray, outside: np.ndarray, name: str = "given") -> dict[str, float]:
     """How well a score separates two sets. `outside` is the positive class."""
+    from sklearn.metrics import auc, average_precision_score
+
     positive, scores = _joined(inside, outside, name)
     id_flagged, ood_flagged = roc(inside, outside)
     return {
-        "auroc": float(metrics.auc(id_flagged, ood_flagged)),
-        "average_precision_ood": float(metrics.average_precision_score(positive, scores)),
-        "average_precision_id": float(metrics.average_precision_score(~positive, -scores)),
+        "auroc": float(auc(id_flagged, ood_flagged)),
+        "average_precision_ood": float(average_precision_score(positive, scores)),
+        "average_precision_id": float(average_precision_score(~positive, -scores)),
         # Both of these are called FPR95 elsewhere.
         "ood_accepted_at_95_id_kept": float(1 - ood_flagged[id_flagged <= 0.05 + 1e-12].max()),
         "id_flagged_at_95_ood_caught": float(id_flagged[ood_flagged >= 0.95 - 1e-12].min()),
@@ -83,7 +86,7 @@ def losses(
 ) -> np.ndarray:
     """For each image: whether it is right, its negative log-likelihood, its Brier score summed
     over classes, and its confidence."""
-    log_probabilities = log_softmax(_checked(logits, "class"), axis=-1)
+    log_probabilities = scipy.special.log_softmax(_checked(logits, "class"), axis=-1)
     prediction = logits.argmax(-1) if prediction is None else prediction
     of_label, of_prediction = log_probabilities[np.arange(len(labels)), [labels, prediction]]
     brier = np.exp(2 * log_probabilities).sum(-1) - 2 * np.exp(of_label) + 1

@@ -85,7 +85,7 @@ def run(request, tmp_path_factory, small_vit):
         kind=kind,
         folder=folder,
         moved=moved,
-        figures=figures,
+        metrics=figures,
         model=model,
         given=given,
         x=given(digits()[0]),

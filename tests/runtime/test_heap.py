@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(
 
 
 CROWDING = """
-from turing_jax.runtime import heap
+from turing_jax.runtime import process as heap
 
 def megabytes():
     return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) // 1000
@@ -26,7 +26,7 @@ for share in (0.99, 0.0):
 
 MOVING = """
 import ctypes, sys
-from turing_jax.runtime import heap
+from turing_jax.runtime import process as heap
 
 SIZE = 50_000_000
 heap.keep_freed_memory()

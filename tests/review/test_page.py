@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import turing_jax
 from tests.helpers import TURING, command, digits, noise, rows_in, save_digits
-from tests.service.running import commanded, encoded, reviewing, until
+from tests.running import commanded, encoded, reviewing, until
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)

@@ -8,7 +8,7 @@ import pytest
 
 import turing_jax
 from tests.helpers import digits
-from tests.service.running import encoded, raw, reviewing, serving
+from tests.running import encoded, raw, reviewing, serving
 from turing_jax import TuringError, http
 from turing_jax.runtime import listening as access
 from turing_jax.runtime.listening import Access

@@ -70,8 +70,12 @@ def test_solving_never_reads_a_large_table_whole(on_disk, monkeypatch):
     scorer = turing_jax.fit_features(x[:30], labels[:30]).scorer
     config = override(base_config(), {"method": "solved", "solved.exact_up_to": 100})
     dataset = load_dataset(config, Vectors.source(x, labels))
-    for name in ("regression._AT_ONCE", "neighbours._AT_ONCE", "outliers._MOST_COMPARED"):
-        monkeypatch.setattr(f"turing_jax.posthoc.{name}", 64)
+    for name in (
+        "heads.regression._AT_ONCE",
+        "posthoc.neighbours._AT_ONCE",
+        "calibration.outliers._MOST_COMPARED",
+    ):
+        monkeypatch.setattr(f"turing_jax.{name}", 64)
     monkeypatch.setattr(tables, "_NUMBERS_AT_ONCE", 400)
     monkeypatch.setattr(Images, "__getitem__", lambda *a: read.append(len(item(*a))) or item(*a))
     _, left_out = scorer.fit(dataset, config, lambda samples, _: samples.images)

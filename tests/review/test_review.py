@@ -11,7 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import turing_jax
 from tests.helpers import ROOT, arrays_in, blobs, digits, noise, rows_in, save_digits
-from tests.service.running import encoded, reviewing
+from tests.running import encoded, reviewing
 from turing_jax import TuringError
 from turing_jax.data.discovery import reviews
 from turing_jax.posthoc.neighbours import unit

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import turing_jax
 from tests.helpers import ROOT, arrays_in, blobs, digits, noise, scenes
-from tests.service.running import encoded, serving
+from tests.running import encoded, serving
 from turing_jax import TuringError
 from turing_jax.commands import predict
 from turing_jax.report.pictures import overlaid

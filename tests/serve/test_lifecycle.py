@@ -13,7 +13,7 @@ import pytest
 
 import turing_jax
 from tests.helpers import ROOT, TURING, command, digits, error_line, noise
-from tests.service.running import commanded, encoded, raw, serving, until
+from tests.running import commanded, encoded, raw, serving, until
 from turing_jax.heads import forward
 
 PNG = encoded(digits()[0][0])
