@@ -9,7 +9,16 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import turing_jax
-from tests.helpers import TURING, arrays_in, command, digits, error_line, snapshot, tiny
+from tests.helpers import (
+    TURING,
+    arrays_in,
+    command,
+    digits,
+    error_line,
+    main_arguments,
+    snapshot,
+    tiny,
+)
 from turing_jax import TuringError, experiment
 from turing_jax.data.dataset import load_dataset
 from turing_jax.experiment.compare_runs import read_runs
@@ -133,3 +142,10 @@ def test_a_kept_checkpoint_outlives_its_setting(tmp_path):
     for step in range(1, 6):
         Checkpoints(tmp_path, keep=[1] if step == 1 else []).save(step, {"x": np.ones(1)})
     assert Checkpoints(tmp_path).steps() == [1, 4, 5]
+
+
+def test_training_does_not_import_an_installed_pytorch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
+    assert command("tensorboardX.writer", cwd=tmp_path).returncode != 0
+    result = command(*main_arguments(tmp_path / "run"), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr

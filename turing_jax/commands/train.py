@@ -13,7 +13,7 @@ import io
 from pathlib import Path
 
 from turing_jax.config import flatten, load_config, override
-from turing_jax.runtime.process import Parser, note, tune
+from turing_jax.runtime.process import Parser, import_tensorboard_alone, note, tune
 from turing_jax.runtime.storage import local_path, read_json
 
 _RECIPES = ("photos", "photos_large", "inspect", "pretrained")
@@ -99,6 +99,7 @@ def start(flags: argparse.Namespace, settings: dict[str, str]) -> None:
         return
     workdir = local_path(flags.workdir or Path("runs") / Path(flags.config).stem)
     tune(device_per_core=True)
+    import_tensorboard_alone()
     from turing_jax.runtime.devices import is_writer, join, require_accelerator
 
     if flags.distributed or flags.coordinator:

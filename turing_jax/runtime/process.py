@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import importlib
 import mmap
 import os
 import platform
@@ -182,6 +183,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def import_tensorboard_alone() -> None:
+    """Where PyTorch is installed, tensorboardX imports it just to name a type, for up to 0.5 GB."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("tensorboardX")
+        finally:
+            del sys.modules["torch"]
 
 
 def note(text: str) -> None:
