@@ -48,7 +48,7 @@ class Kind:
 
     classes = range(1, _MOST_CLASSES + 1)
     largest_side, fewest_to_train_on, mirror = 1024, 2, False
-    spec_sections: tuple[str, ...] = ("backbone", "exits", "scores")  # of serialization/spec.py
+    spec_sections: tuple[str, ...] = ()  # its own, in serialization/spec.py
     resumes = False  # whether it trains, and so goes on from checkpoints with its stored split
     reuses_its_model = False  # or else it is fitted anew, which gives its left-out values
     verdict_names = ("passed", "flagged")
@@ -187,7 +187,7 @@ class Inspection(FrozenFeatures):
     """A Gaussian process at every patch of good pictures."""
 
     classes, largest_side, fewest_to_train_on, mirror = range(1, 2), 2048, 1, True
-    spec_sections = ("backbone", "exits", "scores", "inspect")
+    spec_sections = ("inspect",)
     verdict_names = ("ok", "defective")
 
     def check(self, config: Config) -> None:
@@ -247,7 +247,7 @@ class TrainedNetwork(Kind):
     """One of `METHODS`. Only images that it has not trained on can calibrate it."""
 
     classes, resumes, reuses_its_model = range(2, _MOST_CLASSES + 1), True, True
-    spec_sections = ("backbone", "exits", "scores", "network")
+    spec_sections = ("network",)
 
     def check(self, config: Config) -> None:
         super().check(config)

@@ -31,7 +31,7 @@ from turing_jax.runtime.storage import write_json
 from turing_jax.serialization import spec
 from turing_jax.serialization.legacy.models import completed
 from turing_jax.serialization.legacy.runs import dataset_by_format
-from turing_jax.serialization.saved_model import load_state
+from turing_jax.serialization.saved_model import load_state, read_record
 from turing_jax.training.checkpoints import Checkpoints
 
 
@@ -311,8 +311,8 @@ def other_value(value):
 def test_a_stored_model_outlives_its_settings(name, change, tmp_path, monkeypatch):
     """Either all settings but its specification's are gone, or every default is another."""
     (model := turing_jax.load(FIXTURES / name)).save(tmp_path)
-    sections = json.loads((tmp_path / "model.json").read_text())["inference"].keys()
-    specified = {name for each in sections & spec._SETTINGS.keys() for name in spec._SETTINGS[each]}
+    inference = json.loads((tmp_path / "model.json").read_text())["inference"]
+    specified = inference["settings"] | inference["preferences"]
     later = ConfigDict()
     for setting, value in flatten(base_config()).items():
         section, _, key = setting.rpartition(".")
@@ -361,3 +361,17 @@ def test_a_run_resumes_from_its_stored_split_and_reader_whatever_the_code_would_
     next(folder.glob("a/p0/*")).unlink()
     with pytest.raises(TuringError, match="training images or labels .* have changed"):
         experiment.run(config, run)
+
+
+@pytest.mark.parametrize("name", ["run_v1", "sngp_v7"])
+def test_a_renamed_setting_gets_the_value_that_was_stored(name, tmp_path, monkeypatch):
+    turing_jax.load(FIXTURES / name).save(tmp_path)
+    defaults = base_config().to_dict()
+    defaults["gp"]["count"] = defaults["gp"].pop("features")
+    monkeypatch.setattr("turing_jax.config._DEFAULTS", defaults)
+    monkeypatch.delitem(spec._SETTINGS["network"], "gp.features")
+    monkeypatch.setitem(spec._SETTINGS["network"], "gp.count", "gp.features")
+    then = json.loads((FIXTURES / name / "model/model.json").read_text())["settings"]["gp"]
+    for folder in (FIXTURES / name / "model", tmp_path):
+        config = spec.description_from(read_record(folder)["inference"]).config
+        assert config.gp.count == then["features"] != defaults["gp"]["count"]

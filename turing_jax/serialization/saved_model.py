@@ -40,7 +40,7 @@ _PARTS = ("weights", "calibration", "seen")
 _REFITTED = ("verdict/", "head/scaling/")
 _FILES = (*(f"{part}.safetensors" for part in _PARTS), *OTHER_FILES, RECORD)
 _SEEN = stored_as("hashes", "sketches", "labels")
-_TRIES = 20
+_TRIES = 20  # to read a model, since a save may be replacing its files
 
 
 @dataclass(eq=False)

@@ -4,10 +4,11 @@ In each table, the code's name is on the left, and the stored key on the right. 
 A row may be renamed or deleted freely. A new one needs a value for the files that lack it.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from turing_jax.calibration.verdict import Constants
-from turing_jax.config import Config, config_from
+from turing_jax.config import config_from
 from turing_jax.data.images.rules import Rules
 from turing_jax.data.readers import Pictures, Reader, Vectors
 from turing_jax.heads.scorer import Description
@@ -15,30 +16,28 @@ from turing_jax.kinds import kind_of
 from turing_jax.models.state import stored_as
 
 
-def _under(prefix: str, keys: str) -> dict[str, str]:
-    """Settings that are stored under the last part of their names."""
-    return {prefix + key: key for key in keys.split()}
+def _same(prefix: str, names: str) -> dict[str, str]:
+    """Settings whose keys are their names. After a rename, write `{"new.name": "its.key"}`."""
+    return {prefix + name: prefix + name for name in names.split()}
 
 
-# By section. Each kind of model names the sections that it reads.
+# By section. Every model has the first, and its kind names the others that it reads.
 _SETTINGS = {
-    "backbone": {"model.backbone": "name"}
-    | _under("model.", "width stem stem_width init before_relu freeze dtype")
-    | _under("model.", "spectral_norm spectral_bound"),
-    "exits": _under("exits.", "positions"),
-    "scores": _under("posthoc.", "neighbours temperature"),
-    "inspect": _under("inspect.", "tile"),
-    "network": _under("gp.", "projection features amplitude length_scale ridge mean_field")
-    | _under("exits.", "on_stem head last_head combine_last first_switch regression")
-    | _under("exits.", "loss_weights grid width layer_norm")
-    | _under("duq.", "centroid_size momentum penalty log_odds")
-    | {"duq.length_scale": "duq_length_scale", "ensemble.size": "members"}
-    | {"sngp.projection": "sngp_projection", "sngp.features": "sngp_features"},
-    # Every model has these two. The second changes no answer, and is no part of the model's id.
-    "model": {"method": "method", "seed": "seed", "data.groups": "groups"},
-    "preferences": {"eval.batch_size": "batch_size", "model.remat": "remat"}
-    | _under("data.", "path_column label_column split_column group_column"),
+    "all": _same("", "method seed data.groups exits.positions")
+    | _same("model.", "backbone width stem stem_width init before_relu freeze dtype")
+    | _same("model.", "spectral_norm spectral_bound")
+    | _same("posthoc.", "neighbours temperature"),
+    "inspect": _same("inspect.", "tile"),
+    "network": _same("gp.", "projection features amplitude length_scale ridge mean_field")
+    | _same("exits.", "on_stem head last_head combine_last first_switch regression")
+    | _same("exits.", "loss_weights grid width layer_norm")
+    | _same("duq.", "centroid_size length_scale momentum penalty log_odds")
+    | _same("", "sngp.projection sngp.features ensemble.size"),
 }
+# These change no answer, and are no part of a model's id.
+_PREFERENCES = _same("", "eval.batch_size model.remat") | _same(
+    "data.", "path_column label_column split_column group_column"
+)
 _DESCRIPTION = stored_as("mean", "std", "dtype", "probe")
 _CONSTANTS = stored_as(
     *"false_alarm_rate gate slope depths channels pixel_scales exit_gates dims_for_unit".split(),
@@ -73,26 +72,27 @@ def reader_from(spec: dict[str, Any]) -> Reader:
     return Pictures(**_read(spec, _PICTURES), rules=Rules(**_read(spec["rules"], _RULES)))
 
 
-def settings_spec(config: Config) -> dict[str, dict[str, Any]]:
-    sections = ("model", *kind_of(config).spec_sections, "preferences")
-    return {each: {key: config[name] for name, key in _SETTINGS[each].items()} for each in sections}
+def _settings_of(sections: Iterable[str]) -> dict[str, str]:
+    return {name: key for section in sections for name, key in _SETTINGS[section].items()}
 
 
 def spec_of(description: Description) -> dict[str, Any]:
+    config = description.config
+    settings = _settings_of(("all", *kind_of(config).spec_sections))
     return {
         "class_names": description.class_names,
         "reader": reader_spec(description.reader),
         **_written(description, _DESCRIPTION),
-        **settings_spec(description.config),
+        "settings": {key: config[name] for name, key in settings.items()},
+        "preferences": {key: config[name] for name, key in _PREFERENCES.items()},
         "constants": _written(description.constants, _CONSTANTS),
     }
 
 
 def description_from(spec: dict[str, Any]) -> Description:
     """Its config has the stored values. All its other settings are defaults, and are never read."""
-    settings: dict[str, Any] = {}
-    for section in _SETTINGS.keys() & spec.keys():
-        settings |= _read(spec[section], _SETTINGS[section])
+    stored, keys = spec["settings"] | spec["preferences"], _settings_of(_SETTINGS) | _PREFERENCES
+    settings = {name: stored[key] for name, key in keys.items() if key in stored}
     return Description(
         config_from(settings),
         spec["class_names"],

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.config import config_from, public
-from turing_jax.serialization.spec import settings_spec
+from turing_jax.config import config_from, flatten, public
 
 OTHER_FILES = ("split.json",)  # in model/, up to format 3
 
@@ -72,21 +71,21 @@ def _as_format_4(record: dict[str, Any], settings: dict[str, Any]) -> dict[str, 
 
 
 def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
-    """model.json. These formats kept the whole config, from which the specification is taken."""
+    """model.json. These formats kept the whole config, whose names are today's stored keys."""
     settings = completed(record["settings"], record["format_version"])
     if record["format_version"] < 4:
         record = _as_format_4(record, settings)
     if (reader := record["reader"])["kind"] == "pixels":
         reader = _ABSENT_FRAMING | reader | {"rules": rules_of(reader["version"])}
-    config = config_from(settings)
     same = ("class_names", "mean", "std", "dtype", "probe", "detectors", "fingerprinted")
-    inference = {key: record[key] for key in same} | settings_spec(config)
-    inference |= {"reader": reader, "constants": _ABSENT_CONSTANTS | record["constants"]}
+    inference = {key: record[key] for key in same} | {"settings": flatten(settings)}
+    inference |= {"preferences": {}, "reader": reader}
+    inference |= {"constants": _ABSENT_CONSTANTS | record["constants"]}
     return {
         "id": record.get("id", ""),
         "inference": inference,
         "origin": {key: record[key] for key in _ORIGIN if key in record},
-        "config": public(config).to_dict(),
+        "config": public(config_from(settings)).to_dict(),
         "nearest": record["nearest"],
     }
 
