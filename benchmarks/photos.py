@@ -259,11 +259,11 @@ def camera(bench: Bench) -> Table:
                 for rows in (rng.permutation(count)[:size] for _ in range(200))
             ]
             table[-1].append(f"{np.mean([source is not None for source in reported]):.1%}")
-    findings, shares = HeadOutputs.of(found), []
+    outputs, shares = HeadOutputs.of(found), []
     for _ in range(30):
         verdict, order, alone = scorer.verdict, rng.permutation(count), np.arange(150)
-        verdict.fit(CalibrationSet(findings.select(order[:150]), np.full(150, -1), alone, alone))
-        rest = gathered(verdict.batches(findings.select(order[150:])), count - 150)
+        verdict.fit(CalibrationSet(outputs.select(order[:150]), np.full(150, -1), alone, alone))
+        rest = gathered(verdict.batches(outputs.select(order[150:])), count - 150)
         shares.append(verdict.flagged(rest["p_value"], _RATE).mean())
     before, after = found["flagged"].mean(), np.mean(shares)
     return [

@@ -19,7 +19,7 @@ UNFAIR = (
     "a class is known only from added pictures, which are no fair sample of it; "
     "`turing calibrate` on ordinary labelled ones mends that"
 )
-_FIRST_SHARE = 0.2
+_FIRST_SHARE = 0.2  # of the images, in `acceptance`'s first test
 _ADVICE = "`turing calibrate` takes more"
 
 

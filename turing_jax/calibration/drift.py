@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-FEWEST_IMAGES = 20
+FEWEST_IMAGES = 20  # in fewer, not even one false alarm is expected
 # A difference counts if it is both too large to be chance, and large enough to matter.
 _STANDARD_ERRORS = 3.0
 _LEAST_SHIFT = 0.4  # in standard deviations of the evidence

@@ -35,6 +35,7 @@ HEAD_OUTPUTS = ("raw_evidence", "class_logits", "prediction")
 RAW_MAP, MAP = "raw_map", "map"  # the last source's evidence at each patch; and standardised
 
 _LABELLED_KEYS = ("doubt", "wrong", "truth", "p_value", "label")  # those of `Labelled`, as stored
+_OFFSETS = "relief"  # the stored key of the classes' offsets
 _ROWS_AT_ONCE = 256
 _FEWEST_TO_SPARE = 100  # with fewer calibration images, the temperature needs them too
 _GROUPS_PER_RESTORED_OUTLIER = 100
@@ -159,8 +160,8 @@ class Verdict(nnx.Module):
         doubt = scores.doubt(logits, found.prediction)
         log_probabilities = logits + scores.energy(logits)[:, None]
         probabilities = jnp.exp(log_probabilities)
-        if offsets := self.class_offsets.all():
-            score -= lowering(probabilities, offsets["relief"], offsets["typical"])
+        if fitted := self.class_offsets.all():
+            score -= lowering(probabilities, fitted[_OFFSETS], fitted["typical"])
         return found.named() | {
             SCORE + "fused": score,
             "evidence": evidence,
@@ -234,7 +235,7 @@ class Verdict(nnx.Module):
         """Give an offset to each class that needs one, and return the scores under them."""
         labels, groups, prediction = held.labels, held.groups, held.outputs.prediction
         if self.class_offsets.all():  # a site without labels may need them for the same classes
-            had_one = self.class_offsets["relief"][prediction] > 0
+            had_one = self.class_offsets[_OFFSETS][prediction] > 0
             labels = np.where((labels < 0) & had_one, prediction, labels)
         self.class_offsets = Arrays()
         rate = conformal.default_rate(len(firsts(groups)), self.constants.false_alarm_rate)
@@ -246,7 +247,7 @@ class Verdict(nnx.Module):
         count = held.outputs.logits.shape[1]
         offsets, typical = np.zeros(count), np.ones(count)
         offsets[classes], typical[classes] = found
-        self.class_offsets.put(relief=offsets, typical=typical)
+        self.class_offsets.put(**{_OFFSETS: offsets, "typical": typical})
         return score - lowering(probabilities, *found)
 
     def _record(self, held: CalibrationSet) -> None:

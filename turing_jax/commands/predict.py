@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from turing_jax.deploy.model import Model
     from turing_jax.deploy.ray_predict import Workers
 
-_FEW = 8
+_FEW = 8  # pictures, for which starting up takes longer than scoring
 _FORMATS = (*WRITERS, "parquet")
 
 

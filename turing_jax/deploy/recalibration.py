@@ -23,8 +23,8 @@ from turing_jax.serialization.saved_model import ModelState
 
 Model = TypeVar("Model", bound=ModelState)
 
-_FEWEST_GROUPS = 5
-_MOSTLY_FLAGGED = 0.5
+_FEWEST_GROUPS = 5  # as in training; these keep a rate of 1 in 6
+_MOSTLY_FLAGGED = 0.5  # past this share, the site as a whole is unlike the old one
 _LEAST_FALL = 0.03  # in accuracy or confidence, that is worth a warning
 _ASSUMED_ACCURACY = 0.9  # of a model that was calibrated without labels
 _LEAST_SKILL, _LEAST_SURENESS = 0.45, 0.75  # as shares of the usual lead over guessing

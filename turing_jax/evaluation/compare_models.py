@@ -14,7 +14,7 @@ from turing_jax.heads.forward import Batch
 from turing_jax.report.pictures import Change
 from turing_jax.serialization.saved_model import ModelState
 
-LEVEL = 0.05
+LEVEL = 0.05  # of the test, to go with its 95% interval
 
 _READ = ("prediction", "p_value")
 

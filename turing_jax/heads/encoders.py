@@ -30,7 +30,7 @@ from turing_jax.runtime.devices import in_bfloat16, local_mesh, on_cpu
 from turing_jax.runtime.storage import digest
 from turing_jax.runtime.tables import empty_table
 
-_EXITS = 4
+_EXITS = 4  # evenly spaced, unless exits.positions names others
 # More would no longer fit a core's cache.
 _PIXELS_PER_CORE = 2 * 224**2
 

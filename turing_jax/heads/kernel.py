@@ -39,7 +39,7 @@ _TERM_WEIGHTS = np.array([-1, 0.7, 0.5])
 _ALONE = np.array([[0, 1], [0, 1]], np.float32)
 _TOGETHER = np.array([[1 / 2, 1 / 2], [1 / 3, 2 / 3]], np.float32)
 
-_FEWEST_SAMPLES = 5
+_FEWEST_SAMPLES = 5  # these keep a false-alarm rate of 1 in 6
 _PROBES, _MOST_FOR_GATES = 12, 1000  # the pictures that are changed, and those solved without them
 
 

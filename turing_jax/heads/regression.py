@@ -17,7 +17,7 @@ Rows = Float[np.ndarray, "rows dims"]
 Indices = Int[np.ndarray, " rows"]
 
 _AT_ONCE = 2048
-_JITTER = 1e-3
+_JITTER = 1e-3  # so that near-equal inducing points can still be factorised
 
 
 class Solution(NamedTuple):

@@ -11,7 +11,7 @@ from turing_jax.errors import TuringError
 
 _MOST_DIMS = 2048  # a covariance takes the square of this
 
-_SMALLEST_SIDE = 4
+_SMALLEST_SIDE = 4  # a smaller picture leaves its second differences too few values
 
 
 def _folded(x: Any, dims: int) -> Any:

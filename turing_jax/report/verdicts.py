@@ -103,6 +103,7 @@ def _storable(value: Any) -> Any:
 
 
 def _schema(columns: Columns, named: bool) -> Any:
+    """Its types do not depend on what the rows hold."""
     import pyarrow as pa
 
     of_a_class, number = pa.string() if named else pa.int64(), pa.float64()

@@ -102,6 +102,7 @@ def _claim(owner: Path) -> None:
 
 @contextlib.contextmanager
 def owning(folder: Path) -> Iterator[None]:
+    """One process at a time, also where hosts do not see each other's locks."""
     lock, owner, done = folder / ".lock", folder / ".owner", threading.Event()
 
     def show_life() -> None:

@@ -24,12 +24,12 @@ from typing import Any, NoReturn
 from turing_jax.errors import STOP_SIGNALS, TuringError, stop_if_signalled
 from turing_jax.runtime.storage import private_cache
 
-_GLIBC = platform.libc_ver()[0] == "glibc"
+_GLIBC = platform.libc_ver()[0] == "glibc"  # with any other C library, the heap is left alone
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX, _MADV_HUGEPAGE = -1, -4, -8, 14
 _ALIGNMENT_BYTES = 96  # what glibc adds to a request, to align it to 64
 _TOLERATED_BYTES = 2**24
 
-_MOST_CPU_DEVICES, _LEAST_SHARE = 4, 1e-9
+_MOST_CPU_DEVICES, _LEAST_SHARE = 4, 1e-9  # each device holds its own copy of the weights
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

@@ -15,7 +15,7 @@ from turing_jax.errors import TuringError
 from turing_jax.runtime.devices import barrier, is_writer
 from turing_jax.runtime.storage import flush
 
-_KEPT = 2
+_KEPT = 2  # so that there is one to fall back on if the last is damaged
 _OVERHEAD_PER_ARRAY = 4096
 
 

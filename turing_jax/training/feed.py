@@ -20,7 +20,7 @@ _MOST_RESIDENT_BYTES = 2**30
 _MOST_BYTES_PER_DISPATCH = 2**26
 _MOST_STEPS_PER_DISPATCH = 32
 
-DRAWS_PER_IMAGE = 5
+DRAWS_PER_IMAGE = 5  # a flip, and a corner each for the crop and the cutout
 
 
 def steps_in_an_epoch(images: int, config: Config) -> int:

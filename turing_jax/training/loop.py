@@ -24,7 +24,7 @@ from turing_jax.training.feed import Augmentation, Feed
 from turing_jax.training.step import Trainable, TrainState, initial_state, make_optimiser, make_step
 
 _LEAST_SECONDS_BETWEEN_SAVES = 5
-_TRAINING_PER_SAVING = 100
+_TRAINING_PER_SAVING = 100  # so that checkpoints take at most 1% of the time
 # Agreeing between hosts waits for the devices, so it is done only now and then.
 _DISPATCHES_PER_AGREEMENT = 8
 

@@ -33,7 +33,7 @@ from turing_jax.data.samples import ClassName, Images, Samples
 from turing_jax.errors import TuringError, some
 from turing_jax.grouping import limit
 
-_SURVEYED = 200
+_SURVEYED = 200  # training pictures, which decide the model's size and channels
 _LARGEST_AUTOMATIC_SIDE = {"small": 64, "imagenet": 224}
 _SMALLEST_SIDE = 8
 

@@ -21,7 +21,7 @@ from turing_jax.errors import TuringError, some
 Row = tuple[int, list[str]]
 
 _SEPARATORS = "\t;,|"
-_SAMPLED = 200
+_SAMPLED = 200  # rows, which decide the separator and the columns
 
 # Each column's headings, without spaces or underscores. The earliest that a table has is taken.
 _HEADINGS = {

@@ -32,7 +32,7 @@ FRAME = r"(?is)^(.*(?<!\.np[yz]))\[([0-9]+)\]$"
 BOMBS = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 _SAFE_LIBHEIF = (1, 23, 4)  # earlier ones overflow on a crafted file: CVE-2026-84383
 
-_LARGE = 1_000_000
+_LARGE = 1_000_000  # pixels, from which a JPEG is shrunk as it decodes
 # Pillow passes over the two codes by which these may name their colours.
 _COLOUR_CODES = {"AVIF": (b"colrnclx(....)", ">HH"), "PNG": (b"\0\0\0\4cICP(..)", "BB")}
 

@@ -3,7 +3,7 @@
 const PAGE = 200, CLASS_BUTTONS = 9, MOST_UNDOS = 200, TIMEOUT_MS = 30000;
 const $ = (id) => document.getElementById(id);
 
-let pile;                     // as /api/queue gives it: cards in order of doubt, decisions, classes
+let queue;                     // as /api/queue gives it: cards in order of doubt, decisions, classes
 let view = [];                // the cards that pass the filters, in the chosen order
 let shown = null;             // the card on show
 let likeness = new Map();     // each key's place, for the order "like"
@@ -51,7 +51,7 @@ async function act(action) {
 
 // ---- Which cards, in which order
 
-const decisionOf = (card) => pile.decisions[card.key] ?? null;
+const decisionOf = (card) => queue.decisions[card.key] ?? null;
 const labelOf = (card) => decisionOf(card)?.label || card.label;
 const blockOf = (card) => ($("sort").value === "blocks" ? card.block ?? null : null);
 
@@ -63,7 +63,7 @@ function passes(card) {
 }
 
 function ordered() {
-  const cards = [...pile.cards];
+  const cards = [...queue.cards];
   if ($("sort").value === "name") return cards.sort((a, b) => (a.name < b.name ? -1 : 1));
   if ($("sort").value === "like") return cards.sort((a, b) => likeness.get(a.key) - likeness.get(b.key));
   // A block stands where its least certain picture would.
@@ -89,8 +89,8 @@ const targets = () => (selected.size ? [...selected] : shown ? [shown] : []);
 
 async function save(changes) {
   const saved = await call("api/decisions", changes);
-  Object.assign(pile.decisions, saved.decisions);
-  pile.classes = saved.classes;
+  Object.assign(queue.decisions, saved.decisions);
+  queue.classes = saved.classes;
   $("failure").hidden = true;
   selected.clear();
 }
@@ -117,7 +117,7 @@ async function undo() {
   if (!before) return;
   await save(before);
   undos.pop();
-  refilter(pile.cards.find((card) => card.key === Object.keys(before)[0]), shown);
+  refilter(queue.cards.find((card) => card.key === Object.keys(before)[0]), shown);
 }
 
 function move(steps) {
@@ -166,7 +166,7 @@ async function sortByLikeness() {
 
 // ---- Drawing
 
-const address = (card, kind) => `pictures/${kind}/${encodeURIComponent(card.key)}?${pile.model}`;
+const address = (card, kind) => `pictures/${kind}/${encodeURIComponent(card.key)}?${queue.model}`;
 const percent = (share) => `${Math.round(100 * share)}%`;
 
 function tileOf(card) {
@@ -211,11 +211,11 @@ function drawGrid() {
 
 function drawPictures() {
   // New elements, since an old one would show the last picture until the next has come.
-  const kinds = pile.maps ? ["large", "map"] : ["large"];
+  const kinds = queue.maps ? ["large", "map"] : ["large"];
   const link = (kind) => element("a", { href: address(shown, kind), target: "_blank" },
     element("img", { src: address(shown, kind), alt: `${kind} view of ${shown.name}` }));
   const neighbour = ({ number, name }) => element("figure", { title: name },
-    element("img", { src: `training/${number}?${pile.model}`, alt: name }), element("figcaption", {}, name));
+    element("img", { src: `training/${number}?${queue.model}`, alt: name }), element("figcaption", {}, name));
   $("views").replaceChildren(...kinds.map(link));
   $("nearest").replaceChildren(...shown.nearest.map(neighbour));
   $("views").dataset.key = shown.key;
@@ -235,21 +235,21 @@ function drawShown() {
 }
 
 function drawClasses() {
-  const names = JSON.stringify(pile.classes), filter = $("class").value;
+  const names = JSON.stringify(queue.classes), filter = $("class").value;
   if ($("classes").dataset.names === names) return;
   $("classes").dataset.names = names;
   const button = (label, at) => element("button", { onclick: () => act(() => relabel(label)) },
     label, " ", element("kbd", {}, `${at + 1}`));
-  const options = () => pile.classes.map((label) => new Option(label, label, false, label === filter));
-  $("classes").replaceChildren(...pile.classes.slice(0, CLASS_BUTTONS).map(button));
+  const options = () => queue.classes.map((label) => new Option(label, label, false, label === filter));
+  $("classes").replaceChildren(...queue.classes.slice(0, CLASS_BUTTONS).map(button));
   $("names").replaceChildren(...options());
   $("class").replaceChildren(new Option("Every class", ""), ...options());
 }
 
 function draw() {
-  const decided = pile.cards.filter(decisionOf).length;
-  const unread = pile.unreadable ? `; ${pile.unreadable} files could not be read` : "";
-  $("progress").textContent = `${decided} of ${pile.cards.length} decided, and saved in ${pile.output}${unread}`;
+  const decided = queue.cards.filter(decisionOf).length;
+  const unread = queue.unreadable ? `; ${queue.unreadable} files could not be read` : "";
+  $("progress").textContent = `${decided} of ${queue.cards.length} decided, and saved in ${queue.output}${unread}`;
   $("selection").hidden = !selected.size;
   $("selected").textContent = `For the ${selected.size} selected:`;
   $("confirm").firstChild.textContent = selected.size ? "Confirm each" : `Confirm ${shown?.label ?? ""}`;
@@ -285,7 +285,7 @@ const KEYS = {
 
 function actionFor(key) {
   if (!/^[1-9]$/.test(key)) return KEYS[key];
-  return () => pile.classes[key - 1] !== undefined && relabel(pile.classes[key - 1]);
+  return () => queue.classes[key - 1] !== undefined && relabel(queue.classes[key - 1]);
 }
 
 document.onkeydown = (event) => {
@@ -326,6 +326,6 @@ $("naming").onsubmit = (event) => {
 };
 
 act(async () => {
-  pile = await call("api/pile");
+  queue = await call("api/queue");
   refilter();
 });
