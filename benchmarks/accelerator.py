@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks import agreement
 from benchmarks.workers import Worker
 from turing_jax.errors import TuringError
-from turing_jax.experiment.compare_runs import alternate
+from turing_jax.evaluation.timing import alternate
 from turing_jax.methods import METHODS
 from turing_jax.runtime.process import Parser, run_command
 

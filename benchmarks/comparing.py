@@ -36,7 +36,7 @@ class Timings(NamedTuple):
 def compare(rivals: Mapping[str, Callable[[], object]], most_seconds: float) -> Timings:
     """Each is set against the first. After `most_seconds`, the margins are what they are."""
     # Every worker imports the caller, and JAX must not count towards PyTorch's memory.
-    from turing_jax.experiment.compare_runs import alternate
+    from turing_jax.evaluation.timing import alternate
 
     first, deadline = next(iter(rivals)), time.monotonic() + most_seconds
     alternate(rivals, 1)  # some libraries tune themselves in their second call

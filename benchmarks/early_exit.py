@@ -12,7 +12,7 @@ from scipy.special import softmax
 from turing_jax import load
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.samples import Images
-from turing_jax.experiment.compare_runs import alternate
+from turing_jax.evaluation.timing import alternate
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.network import EARLY_OUTPUTS

@@ -23,7 +23,7 @@ from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Images, Samples, Source
 from turing_jax.deploy.prediction import VERDICT_OUTPUTS
 from turing_jax.evaluation.evaluate import Evaluator, evaluate
-from turing_jax.experiment.compare_runs import one_batch, plain_network
+from turing_jax.evaluation.timing import one_batch, plain_network
 from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.network import Network
 from turing_jax.heads.scorer import Description
