@@ -91,20 +91,25 @@ class RunFolder:
 
         If the names, labels or groups have changed, it is split anew, and the digest tells.
         """
-        record, split = self.stored(), None
+        record = self.stored()
         if first_format(record):
             return resumed_dataset(config, source, record)
         parts = read_parts(config, source, reader_from(record["reader"]) if record else None)
-        if self.split_rows.exists():
-            stored = read_numpy(self.split_rows, (*_SPLIT.values(), "of"))
-            if stored["of"] == parts.digest:
-                split = Split(**{name: stored[key] for name, key in _SPLIT.items()})
-        dataset = dataset_of(parts, split)
+        dataset = dataset_of(parts, self._stored_split(parts.digest))
         return dataset, dataset.digest
 
+    def _stored_split(self, of: str) -> Split | None:
+        """If it is of the `Parts` with this digest."""
+        keys = (*_SPLIT.values(), "of")
+        stored = read_numpy(self.split_rows, keys) if self.split_rows.exists() else {}
+        if stored.get("of") != of:
+            return None
+        return Split(**{name: stored[key] for name, key in _SPLIT.items()})
+
     def store_split(self, dataset: Dataset) -> None:
-        rows = {key: getattr(dataset.split, name) for name, key in _SPLIT.items()}
-        save_arrays(self.split_rows, rows | {"of": dataset.split_digest})
+        if not self._stored_split(dataset.split_digest):
+            rows = {key: getattr(dataset.split, name) for name, key in _SPLIT.items()}
+            save_arrays(self.split_rows, rows | {"of": dataset.split_digest})
 
     def checksums(self) -> dict[str, str]:
         results: tuple[Path, ...] = (
