@@ -35,9 +35,8 @@ _SETTINGS = {
     | _same("", "sngp.projection sngp.features ensemble.size"),
 }
 # These change no answer, and are no part of a model's id.
-_PREFERENCES = _same("", "eval.batch_size model.remat") | _same(
-    "data.", "path_column label_column split_column group_column"
-)
+_PREFERENCES = _same("", "eval.batch_size model.remat")
+_PREFERENCES |= _same("data.", "path_column label_column split_column group_column")
 _DESCRIPTION = stored_as("mean", "std", "dtype", "probe")
 _CONSTANTS = stored_as(
     *"false_alarm_rate gate slope depths channels pixel_scales exit_gates dims_for_unit".split(),

@@ -70,15 +70,12 @@ def _listing(config: Config, version: int) -> Listing:
     if not (root := Path(config.data.name).expanduser()).is_dir():
         return without_blanks(read_table(root, Hints.of(config)))
     folder = Folder(root)
-    found = (Path(path) for path in find_pictures(root))
-    folder.remarks, folder.pictures = (
-        [],
-        [
-            path.relative_to(root).parts
-            for path in found
-            if path.name.lower().endswith(ENDINGS) or (version == 3 and not _is_unnamed_dicom(path))
-        ],
-    )
+    folder.remarks = []
+    folder.pictures = [
+        path.relative_to(root).parts
+        for path in map(Path, find_pictures(root))
+        if path.name.lower().endswith(ENDINGS) or (version == 3 and not _is_unnamed_dicom(path))
+    ]
     if version == 3:
         return Listing(folder.splits(config.data.layout, set()), root, folder.remarks)
     _, tree = folder.top(set())
