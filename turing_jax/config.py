@@ -1,9 +1,11 @@
 """The base config, the shipped configs, and validation. docs/settings.md explains each setting."""
 
+import csv
+import io
 import math
 import re
 import runpy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -41,7 +43,9 @@ _FITTING = (
 )
 # Where the data lies, and in which columns, is neutral too: its content is checked by digest.
 _COLUMNS = [f"data.{role}_column" for role in ("path", "label", "split", "group")]
-_NEUTRAL = (*NEUTRAL, "data.name", "data.add", *_COLUMNS)
+# These answer questions about the data. A run keeps them, and a solved one may change them.
+READING = ("data.groups", "data.layout", *_COLUMNS)
+_NEUTRAL = (*NEUTRAL, "data.name", "data.add", "data.forget", *_COLUMNS)
 
 _DEFAULTS: dict[str, Any] = {
     "method": "turing",
@@ -97,6 +101,7 @@ _DEFAULTS: dict[str, Any] = {
     "data": {
         "name": "cifar10",
         "add": "",
+        "forget": "",
         "ood": "",
         "shifts": "",
         "classes": "",
@@ -251,6 +256,16 @@ def items(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
+def sources(text: str) -> list[str]:
+    """Split `data.add` or `data.forget`. They are rows of CSV, since a path may hold a comma."""
+    return next(csv.reader([text], skipinitialspace=True))
+
+
+def joined_sources(names: Iterable[str]) -> str:
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(names)
+    return line.getvalue()
+
+
 def numbers(config: Config, name: str, kind: type = float) -> list[Any]:
     """Read a comma-separated setting as numbers."""
     return [_convert(name, item, kind) for item in items(config[name])]
@@ -335,7 +350,8 @@ def public(config: Config) -> Config:
     """Without the paths of the machine that it was trained on, for a model that may leave it."""
     weights = config.model.pretrained
     local = weights.endswith(".safetensors") or weights[:1] in "./~" or Path(weights).exists()
-    paths = dict.fromkeys("data.name data.add data.ood data.layout ensemble.members".split(), "")
+    private = "data.name data.add data.forget data.ood data.layout ensemble.members"
+    paths = dict.fromkeys(private.split(), "")
     paths["inspect.ignore"] = config.inspect.ignore and "a file"
     return override(
         config, paths | {"model.pretrained": "a file" if weights and local else weights}

@@ -9,7 +9,7 @@ from PIL import Image
 
 import turing_jax
 from tests.helpers import blobs, rows_in, save_digits, save_pictures, scenes
-from turing_jax import TuringError, experiment
+from turing_jax import TuringError
 from turing_jax.commands import train
 from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
@@ -165,5 +165,3 @@ def test_a_new_class_proves_no_error_rate_until_it_is_calibrated(small_vit, tmp_
     assert set(found.decision) == {"review"} and found.candidates[:, 2].all()
     found = model.calibrate(fair).predict(fair, error_rate=0.1, coverage=0.9)
     assert (found.decision == "accept").mean() > 0.7 and found.candidates[:, 2].mean() < 0.5
-    with pytest.warns(UserWarning, match="was last trained with --add"):
-        experiment.run(override(load_config("photos"), small_vit | {"data.name": "pets"}), "run")

@@ -51,7 +51,7 @@ def test_a_class_that_the_model_lacks_is_named_and_counted_as_unseen(model, run_
 def said_of(model, pixels):
     verdict = model.scorer.verdict
     summary = BatchSummary(verdict.reasons, verdict.calibration_size, 0.05)
-    summary.add(model.predict(pixels))
+    summary.add(summary.tally(model.predict(pixels)))
     return summary.text()
 
 

@@ -108,7 +108,7 @@ def test_a_length_that_never_varied_is_not_watched():
 def said_of(model, x):
     verdict = model.scorer.verdict
     said = BatchSummary(verdict.reasons, verdict.calibration_size, model.false_alarm_rate)
-    said.add(model.predict(x))
+    said.add(said.tally(model.predict(x)))
     return said.text()
 
 

@@ -44,13 +44,22 @@ class BatchSummary:
         self.decisions: Counter[str] = Counter()
         self.evidence = np.zeros(len(reasons))
 
-    def add(self, chunk: Any) -> None:
-        """Take in a `Prediction`. Files that could not be read do not count."""
+    @staticmethod
+    def tally(chunk: Any) -> dict[str, list[Any]]:
+        """What it needs of a `Prediction`, as plain values. Unreadable files do not count."""
         scored = chunk.error == ""
-        self.classes.update(chunk.prediction[scored].tolist())
-        self.reasons.update(chunk.reason[scored & chunk.flagged].tolist())
-        self.decisions.update([] if chunk.decision is None else chunk.decision[scored].tolist())
-        self.evidence += bounded(chunk.evidence[scored]).sum(0)
+        return {
+            "classes": chunk.prediction[scored].tolist(),
+            "reasons": chunk.reason[scored & chunk.flagged].tolist(),
+            "decisions": [] if chunk.decision is None else chunk.decision[scored].tolist(),
+            "evidence": bounded(chunk.evidence[scored]).sum(0).tolist(),
+        }
+
+    def add(self, tally: dict[str, list[Any]]) -> None:
+        self.classes.update(tally["classes"])
+        self.reasons.update(tally["reasons"])
+        self.decisions.update(tally["decisions"])
+        self.evidence += tally["evidence"]
 
     def text(self, seems_bgr: Callable[[], bool] = bool) -> str:
         """Empty for a batch too small to say anything of. `seems_bgr` is asked only of drift."""

@@ -28,9 +28,10 @@ def main(arguments: list[str]) -> None:
     from turing_jax.deploy.model import load
     from turing_jax.serialization.saved_model import check_target, model_folder
 
-    if output.resolve() == model_folder(local_path(flags.model)).resolve():
+    source = model_folder(local_path(flags.model))
+    if output.resolve() == source.resolve():
         raise TuringError("--output is the old model; choose another folder")
-    check_target(output)
+    check_target(output, source)
     listed = Path(f"{output.resolve()}.set_aside.csv")
     if not may_replace(listed, as_csv(ExclusionLog().table())):
         raise TuringError(f"{listed} is not a list of ours; move it away, or choose another folder")

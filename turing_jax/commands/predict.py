@@ -5,6 +5,7 @@
   turing predict --model=runs/pets --ray --embed --output=out.parquet photos/
 
 An unreadable file gets a row with its error, the rest are scored, and the exit status is 1.
+With --output, a command that was stopped goes on where it was.
 """
 
 import argparse
@@ -12,7 +13,9 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from turing_jax.errors import TuringError
@@ -22,10 +25,12 @@ from turing_jax.runtime.process import Parser, collector_paused, note, share, tu
 from turing_jax.runtime.storage import local_path, replacing
 
 if TYPE_CHECKING:
+    from turing_jax.deploy.journal import Chunk, Journal
     from turing_jax.deploy.model import Model
     from turing_jax.deploy.ray_predict import Workers
 
 _FEW = 8  # pictures, for which starting up takes longer than scoring
+_CHANGE_NO_ROW = ("model", "output", "batch_size", "ray", "ray_address", "workers")
 _FORMATS = (*WRITERS, "parquet")
 
 
@@ -89,57 +94,68 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 class _Chunks(NamedTuple):
-    columns: Iterator[Columns]
-    summary: Callable[[], str]  # of those that have been read
+    chunks: Iterator["Chunk"]
+    note: Callable[["Chunk"], None]  # takes each of these, and each of an earlier try
+    summary: Callable[[], str]
 
 
-def _judged(model: "Model", flags: argparse.Namespace, stream: Callable[..., Any]) -> _Chunks:
+def _judged(model: "Model", flags: argparse.Namespace, stream: Any, inputs: Any) -> _Chunks:
     from turing_jax.calibration.drift import BatchSummary
     from turing_jax.report.pictures import MapFiles
 
-    inputs, drawn = flags.inputs, None
-    if flags.maps:
-        drawn = MapFiles(flags.maps, flags.inputs, model.description.reader)
-        inputs = drawn.inputs
+    drawn = flags.maps and MapFiles(flags.maps, flags.inputs, inputs, model.description.reader)
     passed_on = "false_alarm_rate", "error_rate", "coverage", "explain", "embed"
-    chunks = stream(
-        inputs, maps=bool(flags.maps), **{name: vars(flags)[name] for name in passed_on}
-    )
+    options = {name: vars(flags)[name] for name in passed_on}
+    predictions = stream(drawn.inputs if drawn else inputs, maps=bool(drawn), **options)
     verdict, rate = model.scorer.verdict, flags.false_alarm_rate or model.false_alarm_rate
     summary = BatchSummary(verdict.reasons, verdict.calibration_size, rate)
     reason = flags.explain or flags.format == "table"
 
-    def columns() -> Iterator[Columns]:
-        for chunk in chunks:
-            summary.add(chunk)
-            found = columns_of(chunk, model.class_names, reason, flags.top or 0)
-            yield found | (drawn.write(chunk) if drawn else {})
+    def chunk_of(found: Any) -> "Chunk":
+        columns = columns_of(found, model.class_names, reason, flags.top or 0)
+        columns |= drawn.write(found) if drawn else {}
+        return {"columns": columns, "tally": summary.tally(found)}
 
-    return _Chunks(columns(), lambda: summary.text(lambda: model.seems_bgr(flags.inputs)))
+    def note_chunk(chunk: "Chunk") -> None:
+        summary.add(chunk["tally"])
+        if drawn:
+            drawn.keep(chunk["columns"]["map"])
+
+    text = partial(summary.text, lambda: model.seems_bgr(flags.inputs))
+    return _Chunks(map(chunk_of, predictions), note_chunk, text)
 
 
-def _left_early(model: "Model", flags: argparse.Namespace) -> _Chunks:
-    columns = map(early_columns, model.stream_early(flags.inputs, flags.early_exit))
-    return _Chunks(columns, lambda: "With --early-exit, no image was checked for being unfamiliar.")
+def _left_early(model: "Model", flags: argparse.Namespace, inputs: Any) -> _Chunks:
+    chunks = ({"columns": early_columns(c)} for c in model.stream_early(inputs, flags.early_exit))
+    unchecked = "With --early-exit, no image was checked for being unfamiliar."
+    return _Chunks(chunks, lambda _: None, lambda: unchecked)
 
 
 @contextlib.contextmanager
-def _writer(model: "Model", flags: argparse.Namespace) -> Iterator[Callable[[Columns], None]]:
-    with contextlib.ExitStack() as stack:
-        scratch = flags.output and stack.enter_context(replacing(flags.output))
-        if flags.format == "parquet":
-            named = isinstance(model.answers[0], str)
-            yield stack.enter_context(parquet_writer(scratch, named))
-            return
-        file = (
-            stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
-            if scratch
-            else sys.stdout
-        )
+def _writer(model: "Model", form: str, path: Path | None) -> Iterator[Callable[[Columns], None]]:
+    if path and form == "parquet":
+        with parquet_writer(path, named=isinstance(model.answers[0], str)) as write:
+            yield write
+        return
+    opened = path.open("w", encoding="utf-8", newline="") if path else None
+    with opened or contextlib.nullcontext(sys.stdout) as file:
         file.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         first = iter([True])
-        yield lambda columns: WRITERS[flags.format](file, columns, next(first, False))
+        yield lambda columns: WRITERS[form](file, columns, next(first, False))
         file.flush()
+
+
+def _journal(model: "Model", flags: argparse.Namespace) -> AbstractContextManager["Journal | None"]:
+    """Rows that are printed cannot be taken up again, and embeddings take no time."""
+    from turing_jax.data.readers import Pictures
+    from turing_jax.deploy.journal import journal_for
+
+    reader, output = model.description.reader, flags.output
+    to_a_file = output and (output.is_file() or not output.exists())
+    if not (to_a_file and isinstance(reader, Pictures)):
+        return contextlib.nullcontext()
+    asked = {name: value for name, value in vars(flags).items() if name not in _CHANGE_NO_ROW}
+    return journal_for(output, (model.id, asked), reader.inputs(flags.inputs))
 
 
 def _predict(flags: argparse.Namespace, workers: "Workers | None") -> None:
@@ -161,21 +177,26 @@ def _predict(flags: argparse.Namespace, workers: "Workers | None") -> None:
         from turing_jax.deploy.ray_predict import stream_on_ray
 
         stream = partial(stream_on_ray, model, total=total, workers=workers)
-    early = flags.early_exit is not None
-    chunks = _left_early(model, flags) if early else _judged(model, flags, stream)
     count, failures, first_failure = 0, 0, ""
     with contextlib.ExitStack() as stack:
-        write = stack.enter_context(_writer(model, flags))
+        journal = stack.enter_context(_journal(model, flags))
+        inputs = journal.remaining if journal else flags.inputs
+        early = flags.early_exit is not None
+        work = _left_early(model, flags, inputs) if early else _judged(model, flags, stream, inputs)
+        within = journal.path.parent if journal else None
+        scratch = flags.output and stack.enter_context(replacing(flags.output, within))
+        write = stack.enter_context(_writer(model, flags.format, scratch))
         bar = stack.enter_context(
             tqdm(total=total, unit=" images", delay=2, mininterval=1, disable=few or flags.ray)
         )
-        for columns in chunks.columns:
-            write(columns)
+        for chunk in journal.completed(work.chunks) if journal else work.chunks:
+            write(columns := chunk["columns"])
+            work.note(chunk)
             errors = list(filter(None, columns["error"]))
             failures, first_failure = failures + len(errors), first_failure or "".join(errors[:1])
             count += len(columns["path"])
             bar.update(len(columns["path"]))
-    if text := chunks.summary():
+    if text := work.summary():
         note(text)
     if failures:
         raise TuringError(

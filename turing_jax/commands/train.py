@@ -3,16 +3,14 @@
   turing train pets/ runs/pets
   turing train pets/ runs/pets --add=reviewed.csv
 
-Run it again after adding pictures: only the new ones are embedded. Any setting is changed with
---config.NAME=VALUE; --print-config lists them.
+Run it again after adding pictures: only the new ones are embedded, and the run keeps the sources
+that were added before. Any setting is changed with --config.NAME=VALUE; --print-config lists them.
 """
 
 import argparse
-import csv
-import io
 from pathlib import Path
 
-from turing_jax.config import flatten, load_config, override
+from turing_jax.config import READING, base_config, flatten, joined_sources, load_config, override
 from turing_jax.runtime.process import Parser, import_tensorboard_alone, note, tune
 from turing_jax.runtime.storage import local_path, read_json
 
@@ -83,21 +81,31 @@ def main(arguments: list[str]) -> None:
         metavar="SOURCE",
         help="a further folder or table to train on; may be repeated, and the last label wins",
     )
+    parser.add_argument(
+        "--forget", action="append", metavar="SOURCE", help="drop a source that was added before"
+    )
     flags, settings = parse(parser, arguments)
-    if flags.add:
-        csv.writer(line := io.StringIO(), lineterminator="").writerow(flags.add)
-        settings["data.add"] = line.getvalue()
-    flags.workdir = flags.workdir or Path("runs") / local_path(flags.data).resolve().stem
+    for name in ("add", "forget"):
+        settings |= {f"data.{name}": joined_sources(vars(flags)[name])} if vars(flags)[name] else {}
+    data = local_path(flags.data).resolve()
+    flags.workdir = flags.workdir or Path("runs") / (data.name if data.is_dir() else data.stem)
     flags.config = flags.config or _recipe_for(flags.data, local_path(flags.workdir))
     start(flags, {"data.name": flags.data} | settings)
 
 
+def _answers_of(workdir: Path) -> dict[str, str]:
+    """How a run was told to read its data. Were it forgotten, a patient would be tested on."""
+    record = workdir / "config.json"
+    stored, usual = flatten(read_json(record) if record.is_file() else {}), base_config()
+    return {name: stored[name] for name in READING if stored.get(name, usual[name]) != usual[name]}
+
+
 def start(flags: argparse.Namespace, settings: dict[str, str]) -> None:
-    config = override(load_config(flags.config), settings)
+    workdir = local_path(flags.workdir or Path("runs") / Path(flags.config).stem)
+    config = override(load_config(flags.config), _answers_of(workdir) | settings)
     if flags.print_config:
         print("\n".join(f"{name}={value}" for name, value in flatten(config).items()))
         return
-    workdir = local_path(flags.workdir or Path("runs") / Path(flags.config).stem)
     tune(device_per_core=True)
     import_tensorboard_alone()
     from turing_jax.runtime.devices import is_writer, join, require_accelerator

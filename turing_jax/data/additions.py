@@ -1,12 +1,11 @@
 """Further sources of a run, from `data.add`. docs/review.md says what they may change."""
 
-import csv
 import os
 from collections.abc import Callable
 
 import numpy as np
 
-from turing_jax.config import Config
+from turing_jax.config import Config, sources
 from turing_jax.data.classes import among, class_indices, spelt_any_way, spelt_exactly
 from turing_jax.data.datasets import is_listed, open_listing
 from turing_jax.data.discovery.manifest import Hints, Listing
@@ -116,7 +115,7 @@ def with_additions(
         marks = np.zeros(len(part), bool)
         part = grouped(part).replace(reviewed=marks, train_only=marks)
         parts[role] = part if part.labels is None else _spelt_as(part, classes)
-    for name in next(csv.reader([config.data.add], skipinitialspace=True)):
+    for name in sources(config.data.add):
         listing = _listing(name, classes, hints)
         if gone := Listing({"train": listing.discarded}).read("train", reader):
             parts = _without(

@@ -26,6 +26,7 @@ from turing_jax.data.images.preprocess import Item, Preprocessing
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import usable_cores
 from turing_jax.runtime.storage import (
+    check_room,
     clear_scratch,
     digest,
     private_cache,
@@ -82,6 +83,7 @@ def decode_all(items: Sequence[Item], preprocessing: Preprocessing) -> Iterator[
 def decoded(items: Sequence[Item], preprocessing: Preprocessing) -> tuple[DiskTable, np.ndarray]:
     """Return their pixels, in a file that goes when they do, and their own sizes."""
     sizes = []
+    check_room(private_cache(), len(items) * math.prod(preprocessing.shape))
     # Not in the system's temporary folder, which may itself be memory.
     with tempfile.TemporaryFile(dir=private_cache()) as file:
         for pixels, size in decode_all(items, preprocessing):
@@ -100,7 +102,8 @@ def _entry(kind: str, key: object) -> Path | None:
     return folder
 
 
-def _stamp(path: str) -> str:
+def stamp(path: str) -> str:
+    """It changes whenever the file does."""
     found = os.stat(file_of(path))
     return digest((path, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
 
@@ -123,24 +126,25 @@ def pictures(key: object, paths: list[str], rule: Preprocessing) -> tuple[DiskTa
     """Like `decoded`, but only files that are new or changed since the last time are decoded."""
     if not (folder := _entry("pictures", (key, rule))):
         return decoded(paths, rule)
-    pixels, stamps = folder / "pixels.npy", [_stamp(os.path.abspath(path)) for path in paths]
+    pixels, stamps = folder / "pixels.npy", [stamp(os.path.abspath(path)) for path in paths]
     with FileLock(folder / "lock"):
         known = _index(folder, checked=True)
-        if [stamp for _, stamp, _ in known] != stamps:
+        if [each for _, each, _ in known] != stamps:
             clear_scratch(folder)
+            check_room(folder, len(paths) * math.prod(rule.shape))
             old = _rows_in(pixels, len(known), rule) if known else np.empty(0)
-            kept = {stamp: (row, size) for row, (_, stamp, size) in enumerate(known)}
+            kept = {state: (row, size) for row, (_, state, size) in enumerate(known)}
             files, known = list(zip(paths, stamps, strict=True)), []
-            fresh = decode_all([path for path, stamp in files if stamp not in kept], rule)
+            fresh = decode_all([path for path, state in files if state not in kept], rule)
             # Written in sequence: a full disk is then an error, where a memory map would crash.
             with replacing(pixels) as scratch, scratch.open("wb") as file:
                 scratch.chmod(0o600)
                 form = {"descr": "|u1", "fortran_order": False, "shape": (len(paths), *rule.shape)}
                 np.lib.format.write_array_header_1_0(file, form)
-                for path, stamp in files:
-                    row, size = kept.get(stamp) or next(fresh)
-                    file.write(np.asarray(old[row] if stamp in kept else row).tobytes())
-                    known.append([os.path.abspath(path), stamp, list(size)])
+                for path, state in files:
+                    row, size = kept.get(state) or next(fresh)
+                    file.write(np.asarray(old[row] if state in kept else row).tobytes())
+                    known.append([os.path.abspath(path), state, list(size)])
             fresh.close()  # type: ignore[attr-defined]
             write_json(folder / "index.json", [known, digest((known, sha256(pixels)))])
         return _rows_in(pixels, len(known), rule), np.array([size for *_, size in known])

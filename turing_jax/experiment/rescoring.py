@@ -17,7 +17,7 @@ from turing_jax.deploy.model import load
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results, stages
 from turing_jax.experiment.run_folder import Job, RunFolder, Snapshot, read_run
-from turing_jax.export.onnx_model import export_onnx, int8_encoding
+from turing_jax.export.onnx_model import check_room_for, export_onnx, int8_encoding
 from turing_jax.heads.encoders import FrozenBackbone
 from turing_jax.models.backbones import backbone_of
 from turing_jax.runtime.outputs import check_output
@@ -96,6 +96,7 @@ def export_int8(
             "that the run made"
         )
     check_output(local_path(path), model.home)
+    check_room_for(model, local_path(path), int8=True)
     thresholds(model.scorer.verdict, len(model.class_names), *rates)
     job = stages.prepare(read_run(folder.path)[0], folder, None, None)
     if job.origin["data_sha256"] != model.origin["data_sha256"]:

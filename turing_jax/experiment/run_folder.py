@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -13,14 +14,23 @@ import jax
 import numpy as np
 from flax import nnx
 
-from turing_jax.config import Config, config_from, training_settings
+from turing_jax.config import (
+    READING,
+    Config,
+    config_from,
+    joined_sources,
+    override,
+    sources,
+    training_settings,
+)
 from turing_jax.data.arrays import read_numpy
 from turing_jax.data.dataset import dataset_of, read_parts
+from turing_jax.data.datasets import is_listed
 from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.ood import OodPart
 from turing_jax.data.samples import Source
 from turing_jax.data.splits import Dataset, Split
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 from turing_jax.heads.scorer import Description
 from turing_jax.kinds import kind_of
 from turing_jax.models.state import stored_as
@@ -28,6 +38,7 @@ from turing_jax.models.weights import Normalisation
 from turing_jax.runtime import storage
 from turing_jax.runtime.devices import is_writer, largest_over_processes
 from turing_jax.runtime.outputs import check_renaming, owning
+from turing_jax.runtime.process import note
 from turing_jax.serialization.legacy.runs import (
     first_format,
     resumed_dataset,
@@ -79,7 +90,40 @@ class RunFolder:
         """config.json; empty for a new run."""
         return read_run(self.path)[1] if self.config.exists() else {}
 
+    def _from_here(self, name: str) -> str:
+        """A stored path, which may have been given in another folder than the present one."""
+        there = self.stored().get("cwd", "")
+        elsewhere = there != os.getcwd() and os.path.isdir(there)
+        return os.path.join(there, os.path.expanduser(name)) if elsewhere else name
+
+    def _with_its_sources(self, config: Config) -> Config:
+        """Those that are named now come last, and so their labels win."""
+
+        def place(name: str) -> Path:
+            return storage.local_path(name).resolve()
+
+        stored = self.stored().get("data", {})
+        before = list(map(self._from_here, sources(stored.get("add", ""))))
+        named, forgotten = sources(config.data.add), sources(config.data.forget)
+        again = config.data.forget == stored.get("forget")
+        for name in forgotten:
+            if not (again or place(name) in map(place, before)):
+                known = f"its added sources are {some(before, 20)}" if before else "none was added"
+                raise TuringError(f"--forget: {self.path} has no source {name}; {known}")
+        others = set(map(place, named + forgotten))
+        kept = [name for name in before if place(name) not in others]
+        for name in kept:
+            if not place(name).exists():
+                raise TuringError(
+                    f"{self.path} was trained with {name}, which is gone; put it back, or train "
+                    f"without it: {shlex.quote(f'--forget={name}')}"
+                )
+        if kept:
+            note(f"The run keeps its sources {some(kept, 20)}; --forget drops one")
+        return override(config, {"data.add": joined_sources(kept + named)})
+
     def as_begun(self, config: Config) -> Config:
+        config = self._with_its_sources(config)
         return (
             with_its_flips(config, self.stored(), self.path) if kind_of(config).resumes else config
         )
@@ -137,7 +181,6 @@ class RunFolder:
                 try:
                     stack.enter_context(owning(self.path))
                     storage.clear_scratch(self.path)
-                    storage.clear_scratch(self.model)
                     if for_checkpoints:
                         check_renaming(self.path)
                 except TuringError as error:
@@ -161,23 +204,25 @@ class RunFolder:
             epoch = record.get("scored_epoch")
             held = f"the scores of a checkpoint at epoch {epoch:.4g}" if epoch else "a run"
             raise TuringError(f"{self.path} holds {held}; choose another folder")
-        changed = [name for name in training_settings(config) if before[name] != config[name]]
+        fixed = training_settings(config).keys() - (() if kind_of(config).resumes else READING)
+        changed = [name for name in sorted(fixed) if before[name] != config[name]]
         other_data = facts and facts["data_sha256"] != record["data_sha256"]
-        if other_data and Path(before.data.name).resolve() != Path(config.data.name).resolve():
+        was = self._from_here(before.data.name) if is_listed(config.data.name) else before.data.name
+        if other_data and Path(was).resolve() != Path(config.data.name).resolve():
             changed.append("data.name")
         if changed:
             listed = ", ".join(f"{n}={before[n]!r} (now {config[n]!r})" for n in changed)
-            raise TuringError(f"{self.path} was trained with {listed}; use another --workdir")
+            raise TuringError(f"{self.path} was trained with {listed}; give the run another folder")
         if other_data and kind_of(config).resumes:
             raise TuringError(
                 f"the training images or labels of {config.data.name} have changed since "
-                f"{self.path} was started; use another --workdir"
+                f"{self.path} was started; give the run another folder"
             )
         weights = (facts or record).get("backbone_sha256")
         if kind_of(config).resumes and record.get("backbone_sha256", weights) != weights:
             raise TuringError(
                 f"the backbone's weights have changed since {self.path} was started; "
-                "use another --workdir"
+                "give the run another folder"
             )
 
     def record(self, config: Config, facts: dict[str, Any], training: bool) -> None:
@@ -246,4 +291,5 @@ class Job:
             "probe": self.description.probe,
             "scored_epoch": self.snapshot and self.snapshot.epoch,
             "code": self.code,
+            "cwd": os.getcwd(),  # where the paths in the settings start
         }

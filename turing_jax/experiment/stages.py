@@ -205,17 +205,7 @@ def _warn_if_edited(job: Job) -> None:
     if trained_by["outside_sha256"].get(method) != job.code["outside_sha256"].get(method):
         warnings.warn(
             f"the code of {method} has changed since {job.folder.path} was trained; its weights "
-            "are kept. To train with the new code, use another --workdir",
-            stacklevel=4,
-        )
-
-
-def _warn_if_less_is_added(job: Job) -> None:
-    before = job.folder.stored().get("data", {}).get("add", "")
-    if before not in job.config.data.add:
-        warnings.warn(
-            f"{job.folder.path} was last trained with --add={before}; what is not named again "
-            "is not trained on",
+            "are kept. To train with the new code, give the run another folder",
             stacklevel=4,
         )
 
@@ -227,7 +217,6 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
         folder.check(config, job.facts)
         backbones.check_probe(folder.stored().get("probe"), job.description.probe, folder.path)
         _warn_if_edited(job)
-        _warn_if_less_is_added(job)
         has_network, current = _stored_model(job)
         if not (current and (metrics := folder.results_for(inputs_digest))):
             # No result is touched until the new ones are in hand.

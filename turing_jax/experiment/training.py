@@ -146,7 +146,7 @@ def _train(job: Job) -> Method:
     if done < feed.total_steps and (folder.finished or folder.has_model):
         raise TuringError(
             f"{folder.path} has results, but neither its own model/ nor its last checkpoint; "
-            "to train again, move metrics.json and model/ away, or use another --workdir"
+            "to train again, move metrics.json and model/ away, or give the run another folder"
         )
     networks = [node for _, node in nnx.iter_graph(method) if isinstance(node, Method)]
     backbones = [each.backbone for each in networks if hasattr(each, "backbone")]

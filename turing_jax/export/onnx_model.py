@@ -19,8 +19,9 @@ from turing_jax.errors import TuringError, missing_extra
 from turing_jax.export.inputs import GraphInput, enlarge_map, graph_input
 from turing_jax.heads.scorer import Encode, Encoder
 from turing_jax.methods.base import Method
+from turing_jax.models.state import get_arrays
 from turing_jax.runtime.process import note
-from turing_jax.runtime.storage import replacing
+from turing_jax.runtime.storage import check_room, replacing
 from turing_jax.runtime.tables import empty_table
 from turing_jax.serialization.saved_model import ModelState
 
@@ -91,6 +92,13 @@ def int8_encoding(encoder: Encoder, reader: Reader) -> Encode:
     return encode
 
 
+def check_room_for(model: ModelState, path: Path, int8: bool) -> None:
+    """The file is about as large as the model's numbers."""
+    encoder, head = model.scorer.encoder, model.scorer.head
+    counts = [sum(each.size for each in get_arrays(part).values()) for part in (encoder, head)]
+    check_room(path.parent, (1 if int8 else 4) * counts[0] + 4 * counts[1])
+
+
 def export_onnx(
     model: ModelState,
     path: Path,
@@ -107,6 +115,7 @@ def export_onnx(
     except ImportError as error:
         raise TuringError(missing_extra("exporting", "onnx")) from error
 
+    check_room_for(model, path, int8)
     description, scorer = model.description, nnx.clone(model.scorer)
     methods = [node for _, node in nnx.iter_graph(scorer) if isinstance(node, Method)]
     if methods and description.dtype == "bfloat16":

@@ -27,7 +27,7 @@ from turing_jax.models.layers import normalise
 from turing_jax.models.state import Arrays, Preparable, arrays_digest, set_mode, stored_as
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.runtime.devices import in_bfloat16, local_mesh, on_cpu
-from turing_jax.runtime.storage import digest
+from turing_jax.runtime.storage import check_room, digest, private_cache
 from turing_jax.runtime.tables import empty_table
 
 _EXITS = 4  # evenly spaced, unless exits.positions names others
@@ -90,6 +90,7 @@ class FrozenBackbone(Encoder):
                 absent = (r for r, each in enumerate(hashes) if store.get(each, owners[r]) is None)
                 missing = {hashes[row]: row for row in absent}
                 rows = np.array(list(missing.values()), int)
+                check_room(private_cache(), 4 * size * len(rows))
                 # Every batch is stored as it comes, so an interruption loses one.
                 for at, batch in run.batches(samples.images.select(rows), f"embedding {label}"):
                     for row, values in zip(rows[at], batch["embedding"], strict=True):

@@ -203,8 +203,9 @@ def inspection_cases(
 class MapFiles:
     """The pictures of `predict --maps`. It replaces only maps of an earlier call."""
 
-    def __init__(self, folder: Path, inputs: list[str], reader: Any) -> None:
-        given = [Path(os.path.abspath(local_path(each))) for each in inputs]
+    def __init__(self, folder: Path, paths: list[str], inputs: Any, reader: Any) -> None:
+        """`inputs` are what is to be drawn, of all that lies at these `paths`."""
+        given = [Path(os.path.abspath(local_path(each))) for each in paths]
         for each in given:
             if each.is_dir() and folder.resolve().is_relative_to(each.resolve()):
                 raise TuringError(f"{folder} is in {each}, so its maps would be taken for pictures")
@@ -224,13 +225,17 @@ class MapFiles:
         yield Path(f"{path}.png")
         yield from (Path(f"{path}.{number}.png") for number in count(2))
 
+    def keep(self, maps: list[str | None]) -> None:
+        """No later picture takes the name of one of these."""
+        self.written.update(path.casefold() for path in maps if path)
+
     def _save(self, source: str, picture: Image.Image) -> str:
         path = next(
             path
             for path in self._names(source)
             if str(path).casefold() not in self.written and may_replace(path, "\0".join(_MARK))
         )
-        self.written.add(str(path).casefold())
+        self.keep([str(path)])
         (mark := PngImagePlugin.PngInfo()).add_text(*_MARK)
         with replacing(path) as scratch:
             scratch.write_bytes(encoded(picture, "png", pnginfo=mark))

@@ -2,6 +2,8 @@
 
 import contextlib
 import csv
+import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -67,19 +69,57 @@ def flush_folder(folder: Path) -> None:
         os.close(handle)
 
 
+def check_room(folder: Path | None, needed: int) -> None:
+    """Before the work that would fill the disk. None stands for the system's temporary folder."""
+    folder = (folder or Path(tempfile.gettempdir())).absolute()
+    folder = next(each for each in (folder, *folder.parents) if each.exists())
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < needed:  # some mounts state no size
+        raise TuringError(
+            f"the disk of {folder} has {usage.free / 1e6:,.1f} MB free, and "
+            f"{needed / 1e6:,.1f} MB are needed; make room there"
+            + ", or set XDG_CACHE_HOME to another folder"
+            * folder.is_relative_to(cache_folder())
+        )
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Wait for whoever else holds this folder. It leaves no file, and a kill releases it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # NFS locks no folders
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
+
+
+def own_scratch(path: Path) -> Path:
+    """Beside it, and the same every time, so that the next writer finds what a killed one left."""
+    return path.with_name(_SCRATCH + digest(path.name)[:16])
+
+
 @contextlib.contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """A folder of this writer's own, on the same file system as its target."""
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=parent) as name:
-        yield Path(name)
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=parent) as name:
+            yield Path(name)
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise OSError(errno.ENOSPC, "the disk is full", str(parent)) from error
+        raise
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, within: Path | None = None) -> Iterator[Path]:
     """Yield a scratch path for a file or a new folder, which becomes `path` on success.
 
     A link is written through, a file keeps its mode, and a pipe or a device is yielded itself.
+    The scratch lies beside it, or `within` a folder on the same file system.
     """
     if path.is_dir():
         raise TuringError(f"{path} is a folder; give a file's name")
@@ -87,7 +127,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield path
         return
     path = path.resolve()
-    with scratch_folder(path.parent) as folder:
+    with scratch_folder(within or path.parent) as folder:
         scratch = folder / path.name
         yield scratch
         flush(scratch)

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from turing_jax.runtime.storage import private_cache
+from turing_jax.runtime.storage import check_room, private_cache
 
 _MOST_BYTES_IN_MEMORY = 2**26
 _NUMBERS_AT_ONCE, _ROWS_AT_ONCE = 2**22, 1024
@@ -77,6 +77,7 @@ def empty_table(rows: int, columns: int) -> Any:
     """Of float32, in memory if it is small."""
     if _fits_in_memory((rows, columns)):
         return np.empty((rows, columns), np.float32)
+    check_room(private_cache(), 4 * rows * columns)
     # Not in the system's temporary folder, which may itself be memory.
     with tempfile.TemporaryFile(dir=private_cache()) as file:
         file.truncate(4 * rows * columns)

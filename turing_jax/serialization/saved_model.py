@@ -40,6 +40,7 @@ _PARTS = ("weights", "calibration", "seen")
 _REFITTED = ("verdict/", "head/scaling/")
 _FILES = (*(f"{part}.safetensors" for part in _PARTS), *OTHER_FILES, RECORD)
 _SEEN = stored_as("hashes", "sketches", "labels")
+_INCOMING = "incoming-"  # and a checksum: a part's name until the record that lists it is in place
 _TRIES = 20  # to read a model, since a save may be replacing its files
 
 
@@ -94,16 +95,25 @@ def _previous(folder: Path) -> Path:
     return Path(f"{folder.resolve()}.previous")
 
 
-def check_target(folder: Path) -> None:
-    """A model goes into a new folder, over a model of ours, or beside hidden files."""
+def check_target(folder: Path, source: Path | None = None) -> None:
+    """A model goes into a new folder, over a model of ours, or beside hidden files.
+
+    `source` is the folder of the model that the new one is made from.
+    """
     for path in (folder, _previous(folder)):
         if not path.exists():
             continue
         names = {each.name for each in path.glob("[!.]*")} if path.is_dir() else {"a file"}
-        if names - set(_FILES) or not may_replace(path / RECORD, '"format_version"'):
+        others = {name for name in names if not name.startswith(_INCOMING)} - set(_FILES)
+        if others or not may_replace(path / RECORD, '"format_version"'):
             raise TuringError(
                 f"{path} exists and holds something other than a model; choose another"
             )
+    if source and source.resolve() == _previous(folder) and (folder / RECORD).exists():
+        raise TuringError(
+            f"{folder} would move to {source}, over the model that this one is made from; "
+            "give that one another name first, or choose another output"
+        )
 
 
 def _write_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
@@ -117,19 +127,59 @@ def _write_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
     path.chmod(usual_mode)  # safetensors leaves a file that only its owner can read
 
 
+def _switch(new: Path, folder: Path) -> None:
+    """Move a model in. The old one is whole until its record is replaced, and the new one after."""
+    record = storage.read_json(new / RECORD)
+    incoming = {
+        name: folder / f"{_INCOMING}{sha256}" for name, sha256 in _checksums(record).items()
+    }
+    folder.mkdir(exist_ok=True)
+    for name, path in incoming.items():
+        (new / name).replace(path)
+    storage.flush_folder(folder)
+    (new / RECORD).replace(folder / RECORD)
+    storage.flush_folder(folder)
+    for name, path in incoming.items():
+        path.replace(folder / name)
+    for name in set(_FILES) - {RECORD, *incoming}:
+        (folder / name).unlink(missing_ok=True)
+    for path in new.iterdir():
+        path.replace(folder / path.name)
+    for path in folder.glob(f"{_INCOMING}*"):
+        path.unlink()
+
+
 @contextlib.contextmanager
 def _filling(folder: Path) -> Iterator[Path]:
-    """Yield a new folder. Once all is written, its files replace ours there, the record last."""
-    with storage.scratch_folder(folder if folder.exists() else folder.parent) as scratch:
-        (new := scratch / "model").mkdir()
-        yield new
-        storage.flush(new)
-        folder.resolve().mkdir(exist_ok=True)  # not by renaming, which a flat bucket refuses
-        for name in _FILES:
-            if (new / name).exists():
-                (new / name).replace(folder / name)
-            else:
-                (folder / name).unlink(missing_ok=True)
+    """Yield an empty folder. The model that is written there becomes `folder`, in one step."""
+    folder = folder.resolve()
+    scratch = storage.own_scratch(folder / RECORD if folder.exists() else folder)
+    shutil.rmtree(scratch, ignore_errors=True)  # a killed save's
+    scratch.mkdir()
+    try:
+        yield scratch
+        storage.flush(scratch)
+        if not folder.exists():
+            with contextlib.suppress(OSError):  # a flat bucket cannot rename a folder
+                scratch.rename(folder)
+        if scratch.exists():
+            _switch(scratch, folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _keep_as_previous(folder: Path) -> None:
+    """A damaged model must not take the place of a whole one."""
+    try:
+        _, contents = _read(folder)
+    except TuringError as error:
+        warnings.warn(f"{error}; it is replaced, and not kept", stacklevel=4)
+        return
+    with _filling(_previous(folder)) as kept:
+        for name, content in contents.items():
+            (kept / name).write_bytes(content)
+        for path in (folder / name for name in (RECORD, *OTHER_FILES) if (folder / name).exists()):
+            shutil.copy(path, kept)
 
 
 def _holds(folder: Path, model: ModelState) -> bool:
@@ -138,13 +188,13 @@ def _holds(folder: Path, model: ModelState) -> bool:
 
 def is_saved(model: ModelState, folder: Path) -> bool:
     """Whether it is there, with the same account of what it was made from."""
-    record = storage.read_json(folder / RECORD)
-    return record.get("id") == model.id and record.get("origin") == model.origin
+    record, settled = storage.read_json(folder / RECORD), not any(folder.glob(f"{_INCOMING}*"))
+    return settled and record.get("id") == model.id and record.get("origin") == model.origin
 
 
 def save_model(model: ModelState, folder: Path) -> None:
     """Another model that is there moves to FOLDER.previous."""
-    check_target(folder)
+    check_target(folder, None if model.saved_id else model.home)
     weights = get_arrays(model.scorer)
     calibration = {name: weights.pop(name) for name in list(weights) if name.startswith(_REFITTED)}
     seen = {key: getattr(model.seen, name) for name, key in _SEEN.items()}
@@ -155,15 +205,14 @@ def save_model(model: ModelState, folder: Path) -> None:
     ]
     record = {"format_version": FORMAT_VERSION, "id": model.id, "inference": model.inference()}
     record |= {"origin": model.origin, "config": model.provenance, "nearest": anonymous}
-    with _filling(folder) as new:
+    with storage.exclusive(folder.resolve().parent), _filling(folder) as new:
+        storage.check_room(new, sum(a.nbytes for part in parts.values() for a in part.values()))
         for part, arrays in parts.items():
             _write_arrays(arrays, new / f"{part}.safetensors")
             record[f"{part}_sha256"] = storage.sha256(new / f"{part}.safetensors")
         storage.write_json(new / RECORD, record | {"sha256": _seal(record)})
         if (folder / RECORD).exists() and not _holds(folder, model):
-            with _filling(_previous(folder)) as kept:
-                for path in (folder / name for name in _FILES if (folder / name).exists()):
-                    shutil.copy(path, kept)
+            _keep_as_previous(folder)
 
 
 def model_folder(path: Path) -> Path:
@@ -174,24 +223,36 @@ def model_folder(path: Path) -> Path:
     raise TuringError(f"{path} holds no saved model (no {RECORD}); has its run finished?")
 
 
+def _checksums(record: dict[str, Any]) -> dict[str, str]:
+    """Of the files that a record lists, by their names."""
+    listed = [part for part in _PARTS if f"{part}_sha256" in record]
+    return {f"{part}.safetensors": record[f"{part}_sha256"] for part in listed}
+
+
 def _read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    record = storage.read_versioned(folder / RECORD, FORMAT_VERSION, ("sha256",))
-    if record["sha256"] != _seal(record):
+    """A model of any format, checked against its record."""
+    record = storage.read_json(folder / RECORD)
+    if record.get("sha256") != _seal(record):
         raise TuringError(f"{folder / RECORD} is damaged: it does not match its checksum")
-    paths = {part: folder / f"{part}.safetensors" for part in _PARTS if f"{part}_sha256" in record}
+    checksums, files = _checksums(record), {}
     with contextlib.ExitStack() as stack:
         # All are opened first, so that a save cannot come between them.
-        there = [part for part, path in paths.items() if path.is_file()]
-        files = {part: stack.enter_context(paths[part].open("rb")) for part in there}
-        contents = {part: file.read() for part, file in files.items()}
-    for part, path in paths.items():
-        if hashlib.sha256(contents.get(part, b"")).hexdigest() != record[f"{part}_sha256"]:
-            raise TuringError(f"{path} is damaged or missing: it does not match its checksum")
+        for name, sha256 in checksums.items():
+            for path in (folder / name, folder / f"{_INCOMING}{sha256}"):
+                with contextlib.suppress(FileNotFoundError):
+                    files[name] = stack.enter_context(path.open("rb"))
+        contents = {name: file.read() for name, file in files.items()}
+    for name, sha256 in checksums.items():
+        if hashlib.sha256(contents.get(name, b"")).hexdigest() != sha256:
+            raise TuringError(
+                f"{folder / name} is damaged or missing: it does not match its checksum"
+            )
     return record, contents
 
 
 def _read_whole(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Return a model's record and the bytes of its parts. During a save, the old or the new."""
+    """Return a model's record and the bytes of its files. During a save, the old or the new."""
+    storage.read_versioned(folder / RECORD, FORMAT_VERSION, ("sha256",))
     for _ in range(_TRIES):
         with contextlib.suppress(TuringError):
             return _read(folder)
@@ -208,7 +269,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 def load_state(path: Path, backbone: nnx.Module | None = None) -> ModelState:
     folder = model_folder(path)
     record, parts = _read_whole(folder)
-    prints = load(parts.pop("seen")) if "seen" in parts else {}
+    prints = load(parts.pop("seen.safetensors")) if "seen.safetensors" in parts else {}
     seen = Fingerprints(**{name: prints[key] for name, key in _SEEN.items() if prints})
     arrays = {name: array for part in list(parts) for name, array in load(parts.pop(part)).items()}
     if record["format_version"] < FORMAT_VERSION:
