@@ -10,6 +10,7 @@ own reader, copy search and fit. Embeddings are cached, so only the first run is
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,9 +36,11 @@ from turing_jax.data.discovery.manifest import Hints
 from turing_jax.data.images.preprocess import read_picture
 from turing_jax.data.readers import Pictures
 from turing_jax.data.samples import Images, Samples, Source
+from turing_jax.data.splits import Dataset
+from turing_jax.heads.encoders import FrozenBackbone
 from turing_jax.heads.forward import Batch, BatchedForward, gathered
-from turing_jax.heads.scorer import Description, Scorer
-from turing_jax.kinds import build_scorer
+from turing_jax.heads.kernel import Solved
+from turing_jax.heads.scorer import Description, Encoder, Scorer
 from turing_jax.models.backbones import backbone_of
 from turing_jax.report.tables import Table, as_markdown
 from turing_jax.runtime.devices import local_mesh
@@ -56,7 +59,7 @@ class Set(NamedTuple):
         return Set(*(array[rows] for array in self))
 
 
-def _joined(sets: Iterable[Set]) -> Set:
+def joined(sets: Iterable[Set]) -> Set:
     return Set(*map(np.concatenate, zip(*sets, strict=True)))
 
 
@@ -70,16 +73,19 @@ class Bench:
             else load_dataset(self.config).reader
         )
         assert isinstance(reader, Pictures)
-        self.reader, encoder = reader, self._scorer(reader, 1).encoder
-        encoder.load_weights(self.config)
-        self.encode = encoder.for_samples(self.config.eval.batch_size, owner=folder.absolute())
+        row, dtype = backbone_of(self.config), self.config.model.dtype
+        self.description = Description(self.config, [0], reader, row.mean, row.std, dtype)
+        self.reader, self.encoder = reader, FrozenBackbone(self.description)
+        self.encoder.load_weights(self.config)
+        self.encode = self.encoder.for_samples(self.config.eval.batch_size, owner=folder.absolute())
         if not square:
             self.train, self.test = self.photos("train"), self.photos("test")
 
-    def _scorer(self, reader: Pictures, classes: int) -> Scorer:
-        row, dtype = backbone_of(self.config), self.config.model.dtype
-        description = Description(self.config, [*range(classes)], reader, row.mean, row.std, dtype)
-        return build_scorer(description, detectors=())
+    def _head(self, classes: int) -> Scorer:
+        """Without a backbone, which takes longer to build than the rest to solve."""
+        description = replace(self.description, class_names=[*range(classes)])
+        head = Solved(description, self.encoder.shapes, self.encoder.stage_names, normed=True)
+        return Scorer.of(description, Encoder(), head, detectors=())
 
     def of(self, pictures: Iterable[Any], labels: Any) -> Set:
         pixels, sizes = decoded(list(pictures), self.reader)
@@ -97,24 +103,32 @@ class Bench:
         assert split is not None
         return self.of(split.images[:count], split.labels[:count])
 
-    def fit(self, train: Set, **marks: np.ndarray) -> tuple[Scorer, Any]:
+    def dataset(self, train: Set, **marks: np.ndarray) -> Dataset:
         samples = Samples(Images(train.pixels), train.labels, sizes=train.sizes).replace(**marks)
         with warnings.catch_warnings(action="ignore"):
-            dataset = load_dataset(self.config, Source({"train": samples}.get, reader=self.reader))
-            scorer = self._scorer(self.reader, len(dataset.class_names)).of_encoded()
+            return load_dataset(self.config, Source({"train": samples}.get, reader=self.reader))
+
+    def solve(self, dataset: Dataset) -> tuple[Scorer, Any]:
+        scorer = self._head(len(dataset.class_names))
+        with warnings.catch_warnings(action="ignore"):
             return scorer, scorer.fit(dataset, self.config, self.encode)[1]
 
+    def fit(self, train: Set, **marks: np.ndarray) -> tuple[Scorer, Any]:
+        return self.solve(self.dataset(train, **marks))
 
-def _judged(scorer: Scorer, images: Set) -> Batch:
+
+def judged(scorer: Scorer, images: Set) -> Batch:
     wanted = (*HEAD_OUTPUTS, SCORE + "fused", "p_value", "evidence", "doubt", "probabilities")
-    found = BatchedForward(scorer, wanted, 128, local_mesh())(Images(images.embeddings))
+    found = BatchedForward(scorer, (*wanted, "features"), 128, local_mesh())(
+        Images(images.embeddings)
+    )
     return found | {"flagged": scorer.verdict.flagged(found["p_value"], _RATE)}
 
 
 def _against_plain(bench: Bench, train: Set, test: Set, strays: dict[str, Set]) -> dict[str, Any]:
     """For each recipe: accuracy, then for each set of strays the AUROC."""
     scorer = bench.fit(train)[0]
-    inside, outside = _judged(scorer, test), [_judged(scorer, each) for each in strays.values()]
+    inside, outside = judged(scorer, test), [judged(scorer, each) for each in strays.values()]
 
     def tokens(images: Set) -> np.ndarray:
         return np.hsplit(images.embeddings, 8)[-2]  # the last exit's first part
@@ -153,29 +167,29 @@ def pairs(bench: Bench) -> Table:
 
 
 def rate(bench: Bench) -> Table:
-    everything = _joined([bench.train, bench.test])
+    everything = joined([bench.train, bench.test])
     variants = {"as they are": [], "with four copies of each": COPIES}
     table = [[f"flagged, {_SPLITS} random splits", "mean", "least", "most"]]
     for name, kinds in variants.items():
         sets = [everything]
-        sets += [_joined(bench.photos(role, kind) for role in ("train", "test")) for kind in kinds]
+        sets += [joined(bench.photos(role, kind) for role in ("train", "test")) for kind in kinds]
         shares = []
         for seed in range(_SPLITS):
             order = np.random.default_rng(seed).permutation(len(everything.labels))
             test, train = np.split(order, [len(bench.test.labels)])
-            scorer = bench.fit(_joined(each.select(train) for each in sets))[0]
-            shares.append(_judged(scorer, everything.select(test))["flagged"].mean())
+            scorer = bench.fit(joined(each.select(train) for each in sets))[0]
+            shares.append(judged(scorer, everything.select(test))["flagged"].mean())
         table.append([name, *(f"{f(shares):.1%}" for f in (np.mean, np.min, np.max))])
     return table
 
 
 def guarantees(bench: Bench) -> Table:
-    everything, rows = _joined([bench.train, bench.test]), []
+    everything, rows = joined([bench.train, bench.test]), []
     for seed in range(_SPLITS):
         order = np.random.default_rng(seed).permutation(len(everything.labels))
         test, train = map(everything.select, np.split(order, [len(bench.test.labels)]))
         scorer = bench.fit(train)[0]
-        found, classes = _judged(scorer, test), len(set(train.labels))
+        found, classes = judged(scorer, test), len(set(train.labels))
         decided = thresholds(scorer.verdict, classes, error_rate=0.05, coverage=0.9)(found)
         wrong = (found["prediction"] != test.labels)[decided["accepted"]]
         covered = decided["candidates"][np.arange(len(test.labels)), test.labels]
@@ -189,19 +203,19 @@ def guarantees(bench: Bench) -> Table:
 
 def reviewed(bench: Bench) -> Table:
     """Each class is unknown in turn. What the first model flags of 300 photos is added."""
-    everything, results = _joined([bench.train, bench.test]), defaultdict(list)
+    everything, results = joined([bench.train, bench.test]), defaultdict(list)
     for seed in range(12):
         order, new = np.random.default_rng(seed).permutation(len(everything.labels)), seed % 6
         test, served, first = map(everything.select, np.split(order, [200, 500]))
         first = first.select(first.labels != new)
-        both = _joined([first, served.select(_judged(bench.fit(first)[0], served)["flagged"])])
+        both = joined([first, served.select(judged(bench.fit(first)[0], served)["flagged"])])
         added = np.arange(len(both.labels)) >= len(first.labels)
         for name, train_only in {
             "with --add": added,
             "as if they were ordinary": np.zeros_like(added),
         }.items():
             scorer = bench.fit(both, reviewed=added, train_only=train_only)[0]
-            found = _judged(scorer, test)
+            found = judged(scorer, test)
             decided = thresholds(scorer.verdict, 6, error_rate=0.05, coverage=0.9)(found)
             wrong, flagged = found["prediction"] != test.labels, decided["flagged"]
             covered = decided["candidates"][np.arange(len(wrong)), test.labels]
@@ -219,7 +233,7 @@ def reviewed(bench: Bench) -> Table:
 def changes(bench: Bench) -> Table:
     scorer, table = bench.fit(bench.train)[0], [["test photos", "flagged", "accuracy"]]
     for name, change in {"as they are": lambda p: p, **HARMLESS, **HARMFUL}.items():
-        found = _judged(scorer, bench.photos("test", change))
+        found = judged(scorer, bench.photos("test", change))
         right = found["prediction"] == bench.test.labels
         table.append([name, f"{found['flagged'].mean():.1%}", f"{right.mean():.3f}"])
     return table
@@ -245,7 +259,7 @@ def camera(bench: Bench) -> Table:
     held, count = scorer.verdict.calibration_size, len(bench.test.labels)
     table = [["200 batches of test photos", *(f"drift, {n} photos" for n in (30, 100, 250))]]
     for name, change in {"as they are": lambda p: p, "another camera": other_camera}.items():
-        found = _judged(scorer, bench.photos("test", change))
+        found = judged(scorer, bench.photos("test", change))
         table.append([name])
         for size in (30, 100, 250):
             reported = [

@@ -2,7 +2,7 @@
 
   python -m benchmarks.saving
 
-Each try forks a process that saves a new model over an old one, and sends it SIGTERM or SIGKILL.
+In each try a process saves a new model over an old one, and gets SIGTERM or SIGKILL.
 Both folders must then open, and after the same save again, hold the new model and the old.
 """
 
@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -53,10 +54,11 @@ def check(kills: int, scratch: Path, rows: int = 100) -> Counter[str]:
     rng, found, took = np.random.default_rng(0), Counter[str](), 0.0
     older, old, new = (turing_jax.fit_features(x) for x in rng.normal(size=(3, rows, 384)))
     (scratch / "new").write_bytes(pickle.dumps(new))
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    line, folder = [sys.executable, "-c", _SAVER, scratch / "new"], scratch / "try" / "model"
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    line, folder = [sys.executable, "-c", _SAVER, f"{scratch}/new"], scratch / "try" / "model"
 
     def save(number: signal.Signals | None = None) -> int:
+        assert saver.stdout
         print(folder, file=saver.stdin, flush=True)
         child = int(saver.stdout.readline())
         if number:
@@ -68,7 +70,8 @@ def check(kills: int, scratch: Path, rows: int = 100) -> Counter[str]:
     with subprocess.Popen(line, text=True, **pipes) as saver:
         while found["SIGTERM"] + found["SIGKILL"] < kills:
             shutil.rmtree(folder.parent, ignore_errors=True)
-            older.save(folder), old.save(folder)
+            older.save(folder)
+            old.save(folder)
             number = signal.SIGTERM if found["SIGTERM"] < kills // 2 else signal.SIGKILL
             if not took:
                 start = time.perf_counter()

@@ -44,7 +44,7 @@ _FITTING = (
 # Where the data lies, and in which columns, is neutral too: its content is checked by digest.
 _COLUMNS = [f"data.{role}_column" for role in ("path", "label", "split", "group")]
 # These answer questions about the data. A run keeps them, and a solved one may change them.
-READING = ("data.groups", "data.layout", *_COLUMNS)
+READING = ("data.groups", "data.classes", "data.layout", *_COLUMNS)
 _NEUTRAL = (*NEUTRAL, "data.name", "data.add", "data.forget", *_COLUMNS)
 
 _DEFAULTS: dict[str, Any] = {

@@ -15,9 +15,10 @@ from flax import nnx
 
 from turing_jax.config import PATCHES, PRETRAINED, SOLVED, Config, fixed_size, validate
 from turing_jax.data.classes import class_indices, of_a_classifier, spelt_any_way
+from turing_jax.data.datasets import is_openood, openood
 from turing_jax.data.discovery.manifest import Listing, Survey
 from turing_jax.data.discovery.masks import with_true_masks
-from turing_jax.data.groups import Fingerprints
+from turing_jax.data.groups import SUBFOLDERS, WHICH_SUBFOLDERS
 from turing_jax.data.images.rules import Rules
 from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Pictures, Vectors, holds_features
@@ -35,6 +36,7 @@ from turing_jax.methods.base import Method
 from turing_jax.models.backbones import backbone_of, check_backbone, load_weights, weights_name
 from turing_jax.models.weights import load_head, published_classes, published_resizing
 from turing_jax.posthoc import detectors
+from turing_jax.runtime.storage import local_path
 
 Splits = dict[str, Samples]
 TrainNetwork = Callable[[], tuple[Method, Description]]
@@ -111,10 +113,6 @@ class Kind:
     def check_sizes(self, dataset: Dataset, config: Config) -> None:
         if len(dataset.train) < self.fewest_to_train_on:
             raise TuringError(f"{config.data.name} has too few distinct images to train on")
-
-    def among_strays(self, seen: Fingerprints) -> Fingerprints:
-        """What of its training is looked for in an OOD set."""
-        return seen
 
     def with_truth(self, part: OodPart) -> OodPart:
         return part
@@ -215,10 +213,6 @@ class Inspection(FrozenFeatures):
     def defects_among(self, samples: Samples, good_class: str) -> np.ndarray:
         return (samples.reviewed | samples.train_only) & (samples.labels != good_class)
 
-    def among_strays(self, seen: Fingerprints) -> Fingerprints:
-        """A defective picture is all but a copy of a good one."""
-        return seen.exact_only()
-
     def with_truth(self, part: OodPart) -> OodPart:
         return part if part.change else replace(part, samples=with_true_masks(part.samples))
 
@@ -256,6 +250,8 @@ class TrainedNetwork(Kind):
             raise TuringError(f"{config.data.name} holds embeddings, which need --config=photos")
 
     def split(self, splitter: Splitter) -> Split:
+        if splitter.parts.guessed_groups == SUBFOLDERS:
+            raise TuringError(f"the classes have many subfolders. {WHICH_SUBFOLDERS}")
         return splitter.with_holdout()
 
     def check_sizes(self, dataset: Dataset, config: Config) -> None:
@@ -308,8 +304,11 @@ class PublishedClassifier(TrainedNetwork):
         return columns, names
 
     def check_labels(self, listing: Listing, config: Config) -> None:
-        labels = (entry.label for entry in chain(*listing.splits.values()))
-        self._columns((label for label in labels if label is not None), config)
+        labels = {entry.label for entry in chain(*listing.splits.values())} - {None}
+        if is_openood(config.data.name):
+            columns = len(published_classes(weights_name(config)))
+            openood.check_columns(local_path(config.data.name), labels, columns)
+        self._columns(labels, config)
         super().check_labels(listing, config)
 
     def reader(self, config: Config, survey: Survey, rules: Rules, listed: bool) -> Pictures:

@@ -140,8 +140,10 @@ def test_one_picture_under_two_labels_trains_under_neither(tmp_path):
     save_pictures(tmp_path, pictures)
     pictures["a/2.png"].save(tmp_path / "b/saved.jpg", quality=90)
     dataset = load_dataset(solved(tmp_path))
-    assert set(dataset.contradicted.names) == {"a/0.png", "b/same.png", "a/2.png", "b/saved.jpg"}
-    assert len(dataset.train) == 30
+    assert set(dataset.contradicted.names) == {"a/0.png", "b/same.png"}
+    # That the saved one is the same is a guess, so both train, and are left out together.
+    group = dict(zip(dataset.train.names, dataset.train.groups, strict=True))
+    assert len(group) == 32 and group["a/2.png"] == group["b/saved.jpg"]
 
 
 @pytest.mark.parametrize("method", ["solved", "turing"])

@@ -63,7 +63,7 @@ def test_a_small_request_runs_at_its_own_size(tiny_run, monkeypatch):
     model, sizes = turing_jax.load(tiny_run), []
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
     monkeypatch.setattr(
-        "turing_jax.heads.forward.shard_rows",
+        "turing_jax.runtime.devices.shard_rows",
         lambda images, rows, mesh: sizes.append(len(rows)) or shard_rows(images, rows, mesh),
     )
     for count in (1, 5, 40):

@@ -195,7 +195,7 @@ def test_a_full_disk_is_named_before_the_work(trained, models, tmp_path, monkeyp
     for write in (models[0].export, models[0].save):
         with pytest.raises(TuringError, match=f"the disk of {tmp_path}.*MB are needed"):
             write("out")
-    full = pytest.raises(OSError, match=f"the disk is full: '{tmp_path}'")
+    full = pytest.raises(OSError, match=f"No space left on device: '{tmp_path}'")
     with full, storage.replacing(Path("out")):
         raise OSError(errno.ENOSPC, "No space left on device")
     assert os.listdir() == ["pets"]

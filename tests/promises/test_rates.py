@@ -7,7 +7,6 @@ import pytest
 from benchmarks import groups
 from tests.helpers import blobs
 from turing_jax import TuringError, fit_features
-from turing_jax.calibration import fused
 from turing_jax.calibration.drift import BatchSummary
 from turing_jax.calibration.verdict import Constants
 from turing_jax.heads.kernel import SolvedExits
@@ -201,19 +200,6 @@ def test_a_group_counts_once_in_an_evaluation(model):
     figures = model.evaluate(x, labels, groups=np.arange(100).clip(0, 50))
     expected = (model.predict(x[:50]).flagged.sum() + 1) / 51
     assert (figures["promises"][0]["measured"], figures["groups"]) == (pytest.approx(expected), 51)
-
-
-def test_gates_part_harmless_changes_from_ruin_wherever_those_lie():
-    rng = np.random.default_rng(0)
-    for harmless, ruined in ([3, 9], [20, 20]), ([0, 1], [3.6, 2]):
-        ordinary, fresh = rng.normal(size=(2, 500, 2)) * 0.8
-        changed = [ordinary[:12] * 0.5 + harmless], [ordinary[:12] * 0.2 + ruined]
-        gates = fused.fit_gates(ordinary, *changed)
-        calm, loud = (
-            np.logaddexp(0, 3 * (fresh * s + m - gates)).max(1)
-            for s, m in ((0.5, harmless), (0.2, ruined))
-        )
-        assert np.mean(calm > 0.5) < 0.05 and np.mean(loud > 2) > 0.95
 
 
 def test_left_out_findings_are_those_of_a_fit_without_the_group():

@@ -219,7 +219,7 @@ def test_a_run_of_version_3_goes_on_with_its_splits_its_shape_and_its_flips(tmp_
     experiment.run(config, tmp_path / "run")
     description = turing_jax.load(tmp_path / "run").description
     assert description.reader.shape == (16, 16, 3) and read_run(tmp_path / "run")[0].data.flip
-    assert load_dataset(config).reader.shape == (11, 22, 3)
+    assert load_dataset(override(config, {"data.groups": ".*"})).reader.shape == (11, 22, 3)
 
 
 def test_a_stored_model_of_version_6_still_proves_no_rate_for_its_added_class():
@@ -347,7 +347,7 @@ def test_a_run_resumes_from_its_stored_split_and_reader_whatever_the_code_would_
 ):
     folder, run = patients_folder(tmp_path / "pictures"), tmp_path / "run"
     settings = {"data.name": folder, "data.ood": "", "data.image_size": 16, "train.batch_size": 8}
-    config = tiny(settings | {"log.keep_epochs": "1"})
+    config = tiny(settings | {"log.keep_epochs": "1", "data.groups": "subfolders"})
     expected = experiment.run(config, run)
     kept = {name: (run / name).read_bytes() for name in ("split.json", "set_aside.csv")}
     for path in [run / "model", *sorted(run.glob("checkpoints/*/"), key=lambda p: int(p.name))[1:]]:

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -61,8 +60,8 @@ class BatchSummary:
         self.decisions.update(tally["decisions"])
         self.evidence += tally["evidence"]
 
-    def text(self, seems_bgr: Callable[[], bool] = bool) -> str:
-        """Empty for a batch too small to say anything of. `seems_bgr` is asked only of drift."""
+    def text(self) -> str:
+        """Empty for a batch too small to say anything of."""
         count = self.classes.total()
         if count < FEWEST_IMAGES:
             return ""
@@ -85,11 +84,9 @@ class BatchSummary:
                 "unfamiliar objects or defects. Look at the flagged images: a new class must be "
                 "trained on"
                 if source == len(self.sources) - 1
-                else "another camera or processing. Look at the flagged images, and if they are "
-                "ordinary now, run `turing calibrate`"
+                else "another camera or processing, such as OpenCV's BGR. Look at the flagged "
+                "images, and if they are ordinary now, run `turing calibrate`"
             )
-            if seems_bgr():
-                advice = "swapped channels, as in OpenCV's BGR: they look ordinary as RGB"
             lines.append(
                 f"Drift: this batch as a whole differs from the calibration set, most in {name}, "
                 f"which points to {advice}."

@@ -1,10 +1,9 @@
 """The fused score, from the pixels, several depths and the heads. docs/fused.md has the method.
 
 Evidence has one column for each density, from shallow to deep, and a last one for the heads.
-A class that would be flagged far too often, as a rare one is, has its score lowered by an offset.
+A class that would be flagged far too often, as a rare one is, gets a threshold of its own.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -22,14 +21,10 @@ Evidence = Float[Array, "batch sources"]
 _LEAST_SPREAD = 1e-3
 UNWATCHED = 1e15  # as a source's spread, this silences it
 _FAR_FENCE = 3  # Tukey's, in interquartile ranges
-# In standard deviations: a gate's room above harmless changes, and below ruinous ones.
-_HARMLESS_MARGIN, _LEAST_MARGIN, _RUINED_MARGIN = 1.25, 0.4, 1.3
 
 CLASS_ALLOWANCE = 3  # a class is flagged at no more than this many times the rate
-_OFFSET_FROM = 2.4  # times the rate; short of the allowance, since new images vary around it
-_ROUNDS = 3
-# Four in five of a class's own images get its whole offset, unless the class is hardly ever chosen.
-_TYPICAL_QUANTILE, _LEAST_TYPICAL = 0.2, 0.02
+_MARGIN_FROM = 2  # times the rate; short of the allowance, since new images vary around it
+_EASING = 3  # past that, a margin grows this much faster than it must, until the rate itself holds
 
 
 def gather(distances: list[Array], head_energy: Array) -> Evidence:
@@ -65,21 +60,6 @@ def fit_scales(evidence: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np
     return np.stack([mean, spread]), left_out.astype(np.float32)
 
 
-def fit_gates(ordinary: np.ndarray, harmless: list[np.ndarray], ruined: list[np.ndarray]) -> Any:
-    """From the early sources' standardised evidence on ordinary images, and on changed copies.
-
-    A gate lies well above all that is harmless. The source that best shows some kind of ruin
-    comes nearer, if it must to catch it.
-    """
-    usual = np.quantile(winsorize(ordinary), 0.99, axis=0)
-    calm = np.max([usual, *(np.quantile(each, 0.9, axis=0) for each in harmless)], axis=0)
-    gates = calm + _HARMLESS_MARGIN
-    for least in (np.quantile(each, 0.1, axis=0) for each in ruined):
-        best = (least - calm).argmax()
-        gates[best] = np.clip(least[best] - _RUINED_MARGIN, calm[best] + _LEAST_MARGIN, gates[best])
-    return gates
-
-
 def standardise(standardisation: Any, evidence: Any) -> Any:
     return (evidence - standardisation[0][None]) / standardisation[1][None]
 
@@ -100,60 +80,31 @@ def combine(objections: Evidence) -> Float[Array, " batch"]:
 
 
 def lowering(probabilities: Any, offsets: Any, typical: Any) -> Any:
-    """An image gets a class's whole offset if that class is as probable as on its own images."""
-    xp = probabilities.__array_namespace__()
-    return (offsets[None] * xp.minimum(probabilities / typical[None], 1) ** 2).max(-1)
+    """What some models of formats 4 to 7 take from the score of an image that may be of a class."""
+    return (offsets[None] * jnp.minimum(probabilities / typical[None], 1) ** 2).max(-1)
 
 
-def _bound(scores: np.ndarray, groups: np.ndarray, rate: float) -> float:
-    """What is above this is flagged."""
-    ranked = conformal.group_quantiles(scores, groups)
-    return ranked[-np.clip(math.floor(rate * (len(ranked) + 1) + 1e-9), 1, len(ranked))]
-
-
-def _class_bounds(
-    scores: np.ndarray, labels: np.ndarray, groups: np.ndarray, classes: np.ndarray, rate: float
+def class_margins(
+    scores: np.ndarray, prediction: np.ndarray, groups: np.ndarray, classes: int, rate: float
 ) -> np.ndarray:
-    """The threshold at which each class would be flagged at this rate.
+    """How far each predicted class's threshold lies above the common one. For most it is 0.
 
-    It is the higher of two estimates: from the class's own tail, and from its mean plus the spread
-    of all classes, which a few images show better.
+    It is estimated from the class's mean and spread, which a few images show better than a tail.
+    A class of too few images to be sure of gets a part of its margin.
     """
-    label, sizes = group_sizes(labels)
-    means = (np.bincount(label, winsorize(scores)) / sizes)[label]
-    usual = _bound(scores - means, groups, rate)
-    members = [labels == each for each in classes]
-    by_tail = [_bound(winsorize(scores[rows]), groups[rows], rate) for rows in members]
-    return np.maximum(by_tail, [means[rows][0] + usual for rows in members])
+    group, sizes = group_sizes(groups)
+    counts = np.bincount(prediction, 1 / sizes[group], classes)
 
+    def class_means(values: np.ndarray) -> np.ndarray:
+        return np.bincount(prediction, values / sizes[group], classes) / counts.clip(1e-9)
 
-def overflagged(
-    scores: np.ndarray, labels: np.ndarray, groups: np.ndarray, rate: float
-) -> np.ndarray:
-    """The classes, of those large enough to tell, that come near their allowance."""
-    present, counts = np.unique(np.unique(np.c_[labels, groups], axis=0)[:, 0], return_counts=True)
-    classes = present[(counts >= FEWEST_FOR_A_CLASS) & (present >= 0)]
-    bounds = _class_bounds(scores, labels, groups, classes, _OFFSET_FROM * rate)
-    return classes[bounds > _bound(scores, groups, rate)]
+    def bound(values: np.ndarray, rate: float) -> float:
+        return np.quantile(conformal.group_quantiles(values, groups), 1 - min(rate, 1))
 
-
-def fit_class_offsets(
-    scores: np.ndarray,
-    probabilities: np.ndarray,
-    labels: np.ndarray,
-    groups: np.ndarray,
-    classes: np.ndarray,
-    rate: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """`probabilities` has a column for each of the `classes`."""
-    own = np.where(labels[:, None] == classes, probabilities, np.nan)
-    offsets, typical = (
-        np.zeros(len(classes)),
-        np.nanquantile(own, _TYPICAL_QUANTILE, axis=0).clip(_LEAST_TYPICAL),
-    )
-    # The offsets move the threshold of all classes, and with it the offsets that are needed.
-    for _ in range(_ROUNDS):
-        lowered = scores - lowering(probabilities, offsets, typical)
-        bounds = _class_bounds(lowered, labels, groups, classes, rate)
-        offsets = np.maximum(0, offsets + bounds - _bound(lowered, groups, rate))
-    return offsets, typical
+    means = class_means(clipped := winsorize(scores))
+    squares = np.square(clipped - means[prediction])
+    widths = np.sqrt(class_means(squares) / (squares.mean() + 1e-12)).clip(1)
+    within, above = scores - means[prediction], means - bound(scores, rate)
+    least, whole = (above + widths * bound(within, each) for each in (_MARGIN_FROM * rate, rate))
+    margins = np.minimum(_EASING * least, whole).clip(0) * (counts / FEWEST_FOR_A_CLASS).clip(0, 1)
+    return margins * (classes > 1)

@@ -22,7 +22,6 @@ from turing_jax.calibration.conformal import (
     acceptance,
     least_probabilities,
 )
-from turing_jax.calibration.fused import fit_class_offsets, lowering, overflagged
 from turing_jax.calibration.temperature import enough_rows, fit_temperature
 from turing_jax.errors import TuringError
 from turing_jax.grouping import firsts
@@ -35,10 +34,8 @@ HEAD_OUTPUTS = ("raw_evidence", "class_logits", "prediction")
 RAW_MAP, MAP = "raw_map", "map"  # the last source's evidence at each patch; and standardised
 
 _LABELLED_KEYS = ("doubt", "wrong", "truth", "p_value", "label")  # those of `Labelled`, as stored
-_OFFSETS = "relief"  # the stored key of the classes' offsets
 _ROWS_AT_ONCE = 256
 _FEWEST_TO_SPARE = 100  # with fewer calibration images, the temperature needs them too
-_GROUPS_PER_RESTORED_OUTLIER = 100
 _CEILING = np.array([-1e-4])  # just below 0, so that the prediction is the most probable class
 
 DECISIONS = ("review", "accept")
@@ -55,7 +52,7 @@ class Constants(NamedTuple):
     channels: int = 128  # a density costs the square of this, and neighbouring ones are alike
     pixel_scales: int = 2
     # Of solved exits. The first parts damage from re-saving best; later ones react to JPEG.
-    exit_gates: tuple[float, ...] = (3.25, 4.5)
+    exit_gates: tuple[float, ...] = (4.0, 4.5)
     dims_for_unit: int = 32  # in fewer, a vector's length is too much of what it says
     logits_per_mean: float = 10.0
     least_variance: float = 1e-4
@@ -96,7 +93,6 @@ class CalibrationSet:
     labels: np.ndarray  # -1 for none
     groups: np.ndarray
     copies: np.ndarray  # equal for copies of one sample
-    outliers: int = 0  # how many groups were set aside as such
 
     def __add__(self, other: "CalibrationSet") -> "CalibrationSet":
         pairs = zip(self.outputs, other.outputs, strict=True)
@@ -105,19 +101,22 @@ class CalibrationSet:
             np.r_[self.labels, other.labels],
             np.r_[self.groups, other.groups],
             np.r_[self.copies, other.copies],
-            self.outliers + other.outliers,
         )
+
+
+def _one_hot(prediction: Any, classes: int) -> Any:
+    return np.arange(classes, dtype=np.int32)[None] == prediction[:, None]
 
 
 def _capped(logits: Any, prediction: Any, ceiling: Any) -> Array:
     """Hold the other classes' logits to the predicted one's plus `ceiling`."""
-    chosen = np.arange(logits.shape[-1], dtype=np.int32)[None] == prediction[:, None]
+    chosen = _one_hot(prediction, logits.shape[-1])
     own = jnp.where(chosen, logits, 0.0).sum(-1, keepdims=True)
     return jnp.where(chosen, logits, jnp.minimum(logits, own + ceiling))
 
 
 class Verdict(nnx.Module):
-    array_keys = stored_as("state", "labelled", "unfair", class_offsets="relief")
+    array_keys = stored_as("state", "labelled", "unfair", "margins", lowering="relief")
 
     def __init__(
         self, reasons: tuple[str, ...], gates: tuple[float, ...], constants: Constants
@@ -131,7 +130,7 @@ class Verdict(nnx.Module):
             ceiling=_CEILING,
             gates=gates,
         )
-        self.class_offsets, self.labelled, self.unfair = Arrays(), Arrays(), Arrays()
+        self.labelled, self.unfair, self.margins, self.lowering = (Arrays() for _ in range(4))
 
     @property
     def calibration_size(self) -> int:
@@ -151,6 +150,17 @@ class Verdict(nnx.Module):
     def _objections(self, evidence: Array) -> Array:
         return fused.objections(evidence, self.state["gates"], self.constants.slope)
 
+    def _p_values(self, score: Array, prediction: Array) -> Array:
+        for margins in self.margins.all().values():
+            score -= jnp.where(_one_hot(prediction, len(margins)), margins[None], 0.0).sum(-1)
+        return conformal.p_values(self.state["calibration"], score)
+
+    @property
+    def own_thresholds(self) -> dict[int, float]:
+        """The classes whose threshold is higher than the common one, and by how much."""
+        margins = self.margins.all().get("classes", ())
+        return {label: float(margin) for label, margin in enumerate(margins) if margin > 0}
+
     def __call__(self, found: HeadOutputs) -> dict[str, Array]:
         evidence = fused.standardise(self.state["standardisation"], found.raw_evidence)
         objections = self._objections(evidence)
@@ -160,12 +170,12 @@ class Verdict(nnx.Module):
         doubt = scores.doubt(logits, found.prediction)
         log_probabilities = logits + scores.energy(logits)[:, None]
         probabilities = jnp.exp(log_probabilities)
-        if fitted := self.class_offsets.all():
-            score -= lowering(probabilities, fitted[_OFFSETS], fitted["typical"])
+        if stored := self.lowering.all():
+            score -= fused.lowering(probabilities, stored["relief"], stored["typical"])
         return found.named() | {
             SCORE + "fused": score,
             "evidence": evidence,
-            "p_value": conformal.p_values(self.state["calibration"], score),
+            "p_value": self._p_values(score, found.prediction),
             "reason": objections.argmax(-1),
             "doubt": doubt,
             # The only class is always certain, which says nothing.
@@ -215,11 +225,7 @@ class Verdict(nnx.Module):
                 tuning += held
             self._fit_temperature(tuning or held)
         fuse = jax.jit(lambda evidence: fused.combine(self._objections(evidence)))
-        score = self._fit_class_offsets(np.asarray(fuse(evidence)), held)
-        ranked = conformal.group_quantiles(score, held.groups)
-        # Any set has a tail, so a few of the outliers come back as copies of the highest score.
-        restored = min(held.outliers, len(ranked) // _GROUPS_PER_RESTORED_OUTLIER)
-        self.state.put(calibration=np.r_[ranked, ranked[-1].repeat(restored)])
+        self._fit_thresholds(np.asarray(fuse(evidence)), held)
         self._record(held)
         self.warn_if_few()
 
@@ -231,24 +237,16 @@ class Verdict(nnx.Module):
         logits = np.asarray(jax.jit(_capped)(logits, prediction, _CEILING[0]))
         self.state.put(ceiling=_CEILING, temperature=[fit_temperature(logits, held.labels[rows])])
 
-    def _fit_class_offsets(self, score: np.ndarray, held: CalibrationSet) -> np.ndarray:
-        """Give an offset to each class that needs one, and return the scores under them."""
-        labels, groups, prediction = held.labels, held.groups, held.outputs.prediction
-        if self.class_offsets.all():  # a site without labels may need them for the same classes
-            had_one = self.class_offsets[_OFFSETS][prediction] > 0
-            labels = np.where((labels < 0) & had_one, prediction, labels)
-        self.class_offsets = Arrays()
-        rate = conformal.default_rate(len(firsts(groups)), self.constants.false_alarm_rate)
-        if not len(classes := overflagged(score, labels, groups, rate)):
-            return score
-        batches = self.batches(held.outputs)
-        probabilities = np.concatenate([batch["probabilities"][:, classes] for _, batch in batches])
-        found = fit_class_offsets(score, probabilities, labels, groups, classes, rate)
-        count = held.outputs.logits.shape[1]
-        offsets, typical = np.zeros(count), np.ones(count)
-        offsets[classes], typical[classes] = found
-        self.class_offsets.put(**{_OFFSETS: offsets, "typical": typical})
-        return score - lowering(probabilities, *found)
+    def _fit_thresholds(self, score: np.ndarray, held: CalibrationSet) -> None:
+        _, logits, prediction = held.outputs
+        rate = conformal.default_rate(len(firsts(held.groups)), self.constants.false_alarm_rate)
+        margins = fused.class_margins(score, prediction, held.groups, logits.shape[1], rate)
+        self.lowering, self.margins = (
+            Arrays(),
+            Arrays(classes=margins) if margins.any() else Arrays(),
+        )
+        lowered = score - margins.astype(np.float32)[prediction]
+        self.state.put(calibration=conformal.group_quantiles(lowered, held.groups))
 
     def _record(self, held: CalibrationSet) -> None:
         """Keep what the guarantees need to know of one labelled image of each group."""

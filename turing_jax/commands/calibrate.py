@@ -21,6 +21,7 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_model()
     parser.add_argument("--output", required=True, help="the folder for the new model")
+    parser.add_recurring_groups()
     flags = parser.parse_intermixed_args(arguments)
     output = local_path(flags.output)
     tune(device_per_core=True)
@@ -35,7 +36,8 @@ def main(arguments: list[str]) -> None:
     listed = Path(f"{output.resolve()}.set_aside.csv")
     if not may_replace(listed, as_csv(ExclusionLog().table())):
         raise TuringError(f"{listed} is not a list of ours; move it away, or choose another folder")
-    site = load(flags.model).calibrate(flags.images if flags.images[1:] else flags.images[0])
+    images = flags.images if flags.images[1:] else flags.images[0]
+    site = load(flags.model).calibrate(images, recurring_groups=flags.recurring_groups)
     site.save(output)
     print(f"Wrote {output}, calibrated on {site.scorer.verdict.calibration_size} images or groups")
     if site.set_aside or listed.exists():

@@ -21,6 +21,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--against", metavar="MODEL", help="compare with this one, on images that neither has seen"
     )
+    parser.add_recurring_groups()
     flags = parser.parse_args(arguments)
     output = local_path(flags.output)
     tune(device_per_core=True)
@@ -34,5 +35,11 @@ def main(arguments: list[str]) -> None:
         for each in ([text] if local_path(text).exists() else items(text))
     ]
     model = load(flags.model)
-    metrics = model.evaluate(flags.images, ood=strays, output=output, against=flags.against)
+    metrics = model.evaluate(
+        flags.images,
+        ood=strays,
+        output=output,
+        against=flags.against,
+        recurring_groups=flags.recurring_groups,
+    )
     print(f"{summary(metrics)}\n\nReport: {output / 'report.html'}")

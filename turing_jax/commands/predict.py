@@ -121,8 +121,7 @@ def _judged(model: "Model", flags: argparse.Namespace, stream: Any, inputs: Any)
         if drawn:
             drawn.keep(chunk["columns"]["map"])
 
-    text = partial(summary.text, lambda: model.seems_bgr(flags.inputs))
-    return _Chunks(map(chunk_of, predictions), note_chunk, text)
+    return _Chunks(map(chunk_of, predictions), note_chunk, summary.text)
 
 
 def _left_early(model: "Model", flags: argparse.Namespace, inputs: Any) -> _Chunks:

@@ -6,11 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from turing_jax.config import Config, sources
-from turing_jax.data.classes import among, class_indices, spelt_any_way, spelt_exactly
+from turing_jax.data.classes import among, spelt_any_way
 from turing_jax.data.datasets import is_listed, open_listing
 from turing_jax.data.discovery.manifest import Hints, Listing
 from turing_jax.data.discovery.reviews import is_review_table
-from turing_jax.data.groups import choose_grouper
 from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.samples import ExclusionLog, Samples
 from turing_jax.errors import TuringError
@@ -51,27 +50,6 @@ def _spelt_as(samples: Samples, classes: list[str]) -> Samples:
     return samples.replace(labels=np.array([known.get(label, label) for label in labels], str))
 
 
-def _grouping(first: Samples, config: Config) -> Callable[[Samples], Samples]:
-    """Groups are guessed from class folders, and so before any label changes."""
-    if config.data.groups:
-        return lambda samples: samples
-    classes: list[str] = []
-
-    def indexed(samples: Samples) -> Samples:
-        labels = [] if samples.labels is None else samples.labels.tolist()
-        classes.extend(sorted(set(labels) - set(classes)))
-        known = class_indices(labels, classes, spelt_exactly) if labels else None
-        return samples.replace(labels=known).completed()
-
-    grouper = choose_grouper(indexed(first), classes)
-
-    def grouped(samples: Samples) -> Samples:
-        choices = zip(samples.groups, grouper(indexed(samples)), strict=True)
-        return samples.replace(groups=np.array([given or guess for given, guess in choices], str))
-
-    return grouped
-
-
 def _relabelled(part: Samples, later: Samples) -> Samples:
     label_of = dict(zip(later.hashes.tolist(), later.labels.tolist(), strict=True))
     labels = list(map(label_of.get, part.hashes.tolist(), part.labels.tolist()))
@@ -109,11 +87,10 @@ def with_additions(
     if (train := parts["train"]).root is None:
         raise TuringError("--add needs a first source that is a folder or a table")
     classes, hints = sorted(set(train.labels.tolist())), Hints.of(config)._replace(layout="auto")
-    first, val = list(classes), parts.get("val")
-    grouped = _grouping(train + val if val and val.labels is not None else train, config)
+    first = list(classes)
     for role, part in parts.items():
         marks = np.zeros(len(part), bool)
-        part = grouped(part).replace(reviewed=marks, train_only=marks)
+        part = part.replace(reviewed=marks, train_only=marks)
         parts[role] = part if part.labels is None else _spelt_as(part, classes)
     for name in sources(config.data.add):
         listing = _listing(name, classes, hints)
@@ -125,8 +102,10 @@ def with_additions(
                 exclusions,
             )
         if later := listing.read("train", reader, cached=True):
-            later = _spelt_as(_spelt_as(grouped(later), first), classes)
-            later = later.replace(reviewed=np.full(len(later), is_review_table(local_path(name))))
+            later = _spelt_as(_spelt_as(later, first), classes)
+            reviewed = np.full(len(later), is_review_table(local_path(name)))
+            # An inbox's folders are no groups.
+            later = later.replace(reviewed=reviewed, folders=np.where(reviewed, "", later.folders))
             parts, classes = _joined(parts, later), sorted({*classes, *later.labels.tolist()})
     parts = _without(
         parts,
@@ -136,6 +115,4 @@ def with_additions(
     )
     if not len(parts["train"]):
         raise TuringError("no training image is left once those that were reviewed are left out")
-    for role, part in parts.items():  # a group of its own, so that none is guessed from these names
-        parts[role] = part.replace(groups=np.where(part.groups == "", part.names, part.groups))
     return {role: part for role, part in parts.items() if len(part)}

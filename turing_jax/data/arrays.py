@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from numbers import Number
 from pathlib import Path
@@ -14,6 +14,8 @@ import numpy as np
 from turing_jax.data.images.decode import FRAME
 from turing_jax.data.samples import Images, Samples, Source
 from turing_jax.errors import TuringError
+
+_MOST_OVER_TYPICAL = 1000
 
 
 def read_numpy(path: Path, keys: tuple[str, ...] = ()) -> Any:
@@ -88,7 +90,18 @@ def as_pixels(array: Any, name: str, deep: bool = False) -> np.ndarray:
     return array.astype(np.uint8, copy=False)
 
 
+def check_no_wild_row(largest: np.ndarray, name: str) -> None:
+    """`largest` has each row's largest magnitude. One wild row would decide every mean."""
+    wild = np.flatnonzero(largest > _MOST_OVER_TYPICAL * np.quantile(largest, 0.9, method="lower"))
+    if len(wild):
+        raise TuringError(
+            f"in the {name}, row {wild[0]} holds {largest[wild[0]]:.3g}, over "
+            f"{_MOST_OVER_TYPICAL} times what other rows do; mend it, or leave it out"
+        )
+
+
 def _label(value: Any, row: int, name: str) -> Any:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value  # a scalar tensor
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if value is None or str(value) in ("nan", "<NA>", "NaT") and not isinstance(value, str):
@@ -98,6 +111,7 @@ def _label(value: Any, row: int, name: str) -> Any:
 
 def as_labels(array: Any, count: int, name: str) -> np.ndarray:
     """Return one label for each image: whole numbers or names."""
+    array = list(array) if isinstance(array, Iterator) else array
     # As objects, or NumPy would turn a NaN among names into the name "nan".
     labels = np.asarray(array, None if hasattr(array, "dtype") else object)
     if labels.shape not in ((count,), (count, 1)):

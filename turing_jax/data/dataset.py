@@ -22,7 +22,7 @@ from turing_jax.data.datasets import (
 from turing_jax.data.datasets.public import ORGAN_SETS
 from turing_jax.data.discovery.files import SPLITS, role_of
 from turing_jax.data.discovery.manifest import Hints, Listing, Survey
-from turing_jax.data.groups import matched
+from turing_jax.data.groups import SUBFOLDERS, Grouper, choose_grouper, matched
 from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.images.rules import NEW_RULES, Rules
 from turing_jax.data.ood import (
@@ -72,6 +72,16 @@ def _only_class(train: Samples) -> str:
     """The name of the pictures' folder, unless that is a split's."""
     name = train.root and classes.composed((train.root / train.names[0]).parent.resolve().name)
     return name if name and not role_of(name) else classes.GOOD
+
+
+def _check_no_marker(names: list[str]) -> None:
+    """Among numbered classes, -1 often marks strays. A binary task may be written -1 and 1."""
+    others = [name for name in names if name != "-1"]
+    if others and "-1" in names and others != ["1"] and all(map(str.isdigit, others)):
+        raise TuringError(
+            "is the label -1 a class, or does it mark strays? For strays, set "
+            f"data.classes={','.join(others)}; for a class, put -1 in that list too"
+        )
 
 
 def _indexed(
@@ -127,15 +137,20 @@ def read_parts(
     config: Config,
     given: Source | Listing | None = None,
     reader: Any = None,
-    rules: Rules = NEW_RULES,
+    rules: Rules | None = None,
 ) -> Parts:
-    """Read `data.name`, or what is `given`. Without a `reader`, one is made with these `rules`."""
+    """Read `data.name`, or what is `given`. Without a `reader`, one is made.
+
+    `rules` are those of an earlier format.
+    """
     data, kind, exclusions = config.data, kind_of(config), ExclusionLog()
 
     def make_reader(survey: Survey, listed: bool) -> Pictures:
-        return reader or kind.reader(config, survey, rules, listed)
+        made = reader or kind.reader(config, survey, rules or NEW_RULES, listed)
+        is_new = not (reader or rules) and is_openood(data.name)
+        return openood.framed(made, Path(data.name).expanduser()) if is_new else made
 
-    source = _open(config, given, make_reader, rules)
+    source = _open(config, given, make_reader, rules or NEW_RULES)
     splits = {role: found for role in SPLITS if (found := source.read(role))}
     if (train := splits.get("train")) and train.labels is None and 1 in kind.classes:
         splits["train"] = train = train.replace(labels=np.full(len(train), _only_class(train)))
@@ -149,16 +164,22 @@ def read_parts(
         splits = {
             role: p.replace(images=Images(p.images.pixels, own)) for role, p in splits.items()
         }
-    if data.groups:
+    if data.groups not in ("", SUBFOLDERS):
         splits = {role: _with_named_groups(part, data.groups) for role, part in splits.items()}
     if "test" in splits and splits["test"].labels is None:
         warnings.warn("the test split has no labels, and is not used", stacklevel=2)
     labelled = {role: part for role, part in splits.items() if part.labels is not None}
     labelled, names = _indexed(*kind.relabelled(labelled, source.class_names(), config), config)
+    if not (data.classes or rules):
+        _check_no_marker(list(map(str, names)))
     splits = {
         role: labelled.get(role, part).completed("" if role == "train" else f"{role} ")
         for role, part in splits.items()
     }
+    pool = splits["train"] + splits["val"] if "val" in labelled else splits["train"]
+    published = given is None and is_published(data.name)
+    grouper = Grouper() if published else choose_grouper(pool, data.groups)
+    splits = {role: grouper(part) for role, part in splits.items()}
     train, new_classes = _new_classes(splits["train"])
     nothing = train.select(slice(0))
     val = splits.get("val", nothing)
@@ -172,7 +193,8 @@ def read_parts(
         ordinary=nothing if "val" in labelled else val,
         new_classes=new_classes,
         exclusions=exclusions,
-        published=given is None and is_published(data.name),
+        guessed_groups="" if data.groups else grouper.by,
+        published=published,
         stratified=given is not None or is_listed(data.name),
     )
 
@@ -215,7 +237,7 @@ def load_ood(config: Config, dataset: Dataset) -> dict[str, list[OodPart]]:
     for name, path in lists.items():
         listing = openood.read_ood_list(path).limited(0, data.test_limit)
         parts = [OodPart("", cast(Samples, listing.read("test", cast(Pictures, reader))))]
-        sets[name] = fresh_parts(parts, name, dataset.seen.exact_only(), reader, exclusions)
+        sets[name] = fresh_parts(parts, name, dataset.seen, exclusions)
     names = [name for name in items(data.ood) if name not in lists]
     if len(dataset.class_names) == 1 and len(dataset.unseen) and UNSEEN not in names:
         names.append(UNSEEN)
@@ -227,5 +249,5 @@ def load_ood(config: Config, dataset: Dataset) -> dict[str, list[OodPart]]:
             same_task = {data.name, name} <= ORGAN_SETS and not data.classes
             samples = part.samples.select(limit(len(part.samples), data.test_limit))
             parts.append(OodPart(part.name, samples if same_task else samples.replace(labels=None)))
-        sets[key] = fresh_parts(parts, key, kind.among_strays(dataset.seen), reader, exclusions)
+        sets[key] = fresh_parts(parts, key, dataset.seen, exclusions)
     return {name: list(map(kind.with_truth, parts)) for name, parts in sets.items()}

@@ -28,7 +28,14 @@ _CONTRAST_WEIGHT = 0.15  # so that a seventh of the contrast is as far as a copy
 _BLANK_MIDDLE = 0.2  # of the whole picture's contrast
 _SIDE, _WAVES, _RINGS, _HARMONICS = 32, 12, 9, 16
 _RADII, _ANGLES = np.linspace(1.7, 15, _RINGS)[:, None], np.linspace(0, 2 * np.pi, 64, False)
-_RING_POINTS = (_SIDE - 1) / 2 + _RADII * np.array([np.sin(_ANGLES), np.cos(_ANGLES)])[:, None]
+
+# In grey levels, at four pixels in five. Saving, noise and turning mostly leave a difference under
+# this, and distinct bottles under a fixed camera mostly twice as much.
+_SAME_DETAIL, _MOST_PIXELS, _DETAIL_SIDE = 1.2, 0.8, 96
+_LEAST_TILT = 3  # degrees; without one, the whole is compared, and not just the middle
+_UNSATURATED = 0.7  # the darker share of a picture, which brightening does not cut off
+_FINE_RADII = np.sqrt(np.linspace(0.02, 1, 24))[:, None] * 0.42 * _DETAIL_SIDE
+_FINE_ANGLES = np.linspace(0, 2 * np.pi, 720, False)
 
 
 def _cells(x: Points) -> Iterator[np.ndarray]:
@@ -144,8 +151,19 @@ def near_copies(
     return within(_telling_gap(x[firsts(within(_GAP))]) if found else _GAP)
 
 
-def _thumbnail(picture: Image.Image, box: tuple[float, float, float, float]) -> np.ndarray:
-    return np.asarray(picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, box), np.float32)
+def _thumbnails(pixels: np.ndarray, side: int) -> list[np.ndarray]:
+    """In grey: the whole, stretched to a square, and the square in its middle."""
+    picture, (height, width) = Image.fromarray(pixels.mean(-1, np.float32)), pixels.shape[:2]
+    left, top = max(0, width - height) / 2, max(0, height - width) / 2
+    return [
+        np.asarray(picture.resize((side, side), Image.Resampling.BILINEAR, box), np.float32)
+        for box in ((0, 0, width, height), (left, top, width - left, height - top))
+    ]
+
+
+def _rings(square: np.ndarray, radii: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    points = (len(square) - 1) / 2 + radii * np.array([np.sin(angles), np.cos(angles)])[:, None]
+    return scipy.ndimage.map_coordinates(square, points, order=1)
 
 
 def _with_contrast(strengths: np.ndarray, contrast: float) -> np.ndarray:
@@ -162,18 +180,38 @@ def sketch(pixels: np.ndarray) -> np.ndarray:
     They are the strengths of its coarse waves without their phases, which mirroring, turning,
     brightening and saving leave alone, and from which it cannot be drawn.
     """
-    picture, (height, width) = Image.fromarray(pixels.mean(-1, np.float32)), pixels.shape[:2]
-    whole = _thumbnail(picture, (0, 0, width, height))
+    whole, middle = _thumbnails(pixels, _SIDE)
     waves = abs(scipy.fft.dctn(whole, norm="ortho")[:_WAVES, :_WAVES])
     waves *= np.hypot(*np.indices(waves.shape))
     # A quarter turn exchanges the waves across with those down.
     waves = np.where(np.tri(_WAVES), np.maximum(waves, waves.T), np.minimum(waves, waves.T))
     stretched = _with_contrast(waves, whole.std())
 
-    left, top = max(0, width - height) / 2, max(0, height - width) / 2
-    middle = _thumbnail(picture, (left, top, width - left, height - top))
-    rings = scipy.ndimage.map_coordinates(middle, _RING_POINTS, order=1)
+    rings = _rings(middle, _RADII, _ANGLES)
     if rings.std() < _BLANK_MIDDLE * whole.std():  # a blank middle would match every other
         return np.stack([stretched, stretched])
     around = abs(np.fft.rfft(rings - rings.mean())[:, :_HARMONICS]) * np.arange(1, _HARMONICS + 1)
     return np.stack([stretched, _with_contrast(around, rings.std())])
+
+
+def _difference(a: np.ndarray, b: np.ndarray) -> float:
+    """At most pixels, once the brightness and the contrast of `b` are fitted to those of `a`."""
+    darker = a <= np.quantile(a, _UNSATURATED)
+    a, b = a[darker] - a[darker].mean(), b[darker] - b[darker].mean()
+    rest = a - b * (a @ b) / (b @ b + 1e-6)
+    return float(np.quantile(abs(rest - np.median(rest)), _MOST_PIXELS))
+
+
+def same_details(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two pictures agree pixel by pixel, under some mirroring and turn."""
+    (whole, middle), (other, its_middle) = (
+        [scipy.ndimage.gaussian_filter(each, 1) for each in _thumbnails(pixels, _DETAIL_SIDE)]
+        for pixels in (a, b)
+    )
+    pairs = [(whole, np.rot90(x, k)) for x in (other, other.T) for k in range(4)]
+    rings, theirs = (_rings(each, _FINE_RADII, _FINE_ANGLES) for each in (middle, its_middle))
+    for x in (theirs, theirs[:, ::-1]):
+        agreement = np.fft.irfft((np.fft.rfft(rings) * np.fft.rfft(x).conj()).sum(0))
+        tilt = np.degrees(_FINE_ANGLES[turn := agreement.argmax()]) % 90
+        pairs += [(rings, np.roll(x, turn, 1))] * int(_LEAST_TILT < tilt < 90 - _LEAST_TILT)
+    return any(_difference(*pair) < _SAME_DETAIL for pair in pairs)

@@ -1,26 +1,34 @@
 """Which samples are copies of each other, which belong together, and which a model has seen."""
 
+import hashlib
+import os
 import re
-from collections.abc import Callable
-from pathlib import PurePath
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from turing_jax.data.classes import composed
-from turing_jax.data.discovery.files import role_of
-from turing_jax.data.duplicates import near_copies
+from turing_jax.data.classes import folded
+from turing_jax.data.duplicates import near_copies, same_details
 from turing_jax.data.images.decode import FRAME
-from turing_jax.data.readers import Reader
+from turing_jax.data.readers import Pictures, Reader
 from turing_jax.data.samples import ExclusionLog, Samples
-from turing_jax.grouping import Grouping, firsts, grouped_by, merged
+from turing_jax.errors import TuringError
+from turing_jax.grouping import Grouping, connected, firsts, group_sizes, grouped_by, merged
+from turing_jax.posthoc.neighbours import nearest_of_others
 from turing_jax.runtime.process import note
 
-Grouper = Callable[[Samples], list[Any]]  # each sample's group, or ""
-
+SUBFOLDERS, _PATIENTS = "subfolders", "patients"  # the first is also a value of `data.groups`
 FEWEST_SUBFOLDERS = 19  # groups, for a false-alarm rate of 5%
 _FEWEST_PATIENTS = 5  # for any verdict
-_SAVING_ERROR = 8  # in grey levels, over a few pixels
+_RATE, _TOLERATED = 0.05, 0.1  # false alarms by one reading, and by the other
+_FEWEST_OF_A_SHAPE = 3  # in a cluster, for its shape to be a likelier cause than copying
+_NEAREST_TRIED = 2
+WHICH_SUBFOLDERS = (
+    "Will new pictures come from new subfolders, as patients do? Then add "
+    f"--config.data.groups={SUBFOLDERS}. Or from these, as kinds do? Then add "
+    "--config.data.groups='.*'"
+)
 
 
 def matched(names: np.ndarray, pattern: str) -> np.ndarray:
@@ -29,68 +37,128 @@ def matched(names: np.ndarray, pattern: str) -> np.ndarray:
     return np.array([match and match[min(1, match.re.groups)] or "" for match in matches], str)
 
 
-def _subfolders(samples: Samples, classes: list[str]) -> list[str]:
-    """The first folder below each file's class; without one, below what all the files share."""
-    folders = (PurePath(composed(name)).parts[:-1] for name in samples.names.tolist())
-    paths = [[part for part in parts if not role_of(part)] for parts in folders]
-    shared, found = set(paths[0]).intersection(*paths), []
-    for parts, label in zip(paths, samples.labels, strict=True):
-        name = classes[label] if label >= 0 else None
-        below = parts[parts.index(name) + 1 :] if name in parts else parts
-        found.append(next((part for part in below if part not in shared), ""))
-    return found
+class Grouper(NamedTuple):
+    """Names the groups of samples that the user has put in none."""
+
+    by: str = ""
+    common: frozenset[str] = frozenset()  # folders that all training pictures lie in
+
+    def names(self, samples: Samples) -> list[str]:
+        column = {_PATIENTS: samples.patients, SUBFOLDERS: samples.folders}.get(self.by)
+        if column is None or self.by == _PATIENTS:
+            return [""] * len(samples) if column is None else column.tolist()
+        paths = (path.split("/") for path in column.tolist())
+        return [next((part for part in parts if part not in self.common), "") for parts in paths]
+
+    def __call__(self, samples: Samples) -> Samples:
+        guessed = np.array(self.names(samples), str)
+        return samples.replace(groups=np.where(samples.groups == "", guessed, samples.groups))
 
 
-def _patients(samples: Samples, _: list[str]) -> list[str]:
-    return [""] * len(samples) if samples.patients is None else samples.patients.tolist()
-
-
-def choose_grouper(samples: Samples, classes: list[str]) -> Grouper:
-    """The groups that the user named; or else patients or subfolders, if there are enough."""
+def choose_grouper(samples: Samples, setting: str) -> Grouper:
+    """Where no groups are named: patients or subfolders, if there are enough."""
+    samples = samples.select(~samples.train_only)
+    paths = [""] if samples.folders is None else np.unique(samples.folders).tolist()
+    common = frozenset.intersection(*(frozenset(path.split("/")) for path in paths))
+    if setting == SUBFOLDERS:
+        return Grouper(SUBFOLDERS, common)
     # With one subfolder a class, they would be the classes' own folders under other names.
     fewest = max(FEWEST_SUBFOLDERS, 2 * len(set(samples.labels)))
-    guesses = {"patients": (_patients, _FEWEST_PATIENTS), "subfolders": (_subfolders, fewest)}
-    for what, (guess, enough) in guesses.items():
-        if any(samples.groups != ""):
-            break
-        if (count := len(set(guess(samples, classes)) - {""})) >= enough:
+    guesses = {} if any(samples.groups) else {_PATIENTS: _FEWEST_PATIENTS, SUBFOLDERS: fewest}
+    for what, enough in guesses.items():
+        if (count := len(set(Grouper(what, common).names(samples)) - {""})) >= enough:
             note(f"  {count} {what} are taken as groups; data.groups='.*' would part them")
-            return lambda each: guess(each, classes)
+            return Grouper(what, common)
         if count > 1:
             note(f"  {count} {what} are too few to be taken as groups; data.groups can name them")
-    return lambda each: each.groups.tolist()
+    return Grouper()
 
 
-def _group_keys(samples: Samples, grouper: Grouper) -> list[list[Any]]:
-    """The ways in which samples belong together. Roboflow calls augmented copies NAME.rf.HASH."""
+def check_subfolders(by_subfolder: np.ndarray, by_picture: np.ndarray) -> None:
+    """Ask what they are, if pictures are much stranger without their subfolder than with it."""
+    flagged = np.mean(by_subfolder > np.quantile(by_picture, 1 - _RATE))
+    chance = 2 * (_TOLERATED * (1 - _TOLERATED) / len(by_picture)) ** 0.5
+    if flagged > _TOLERATED + chance:
+        raise TuringError(
+            f"pictures in one subfolder are alike: {flagged:.0%} look unfamiliar without it, and "
+            f"{_RATE:.0%} with it. {WHICH_SUBFOLDERS}"
+        )
+
+
+def related_by_name(samples: Samples) -> list[list[Any]]:
+    """Keys for the frames of a file, and for Roboflow's augmented copies, NAME.rf.HASH."""
     exported = matched(samples.names, r"([^/\\]+)\.rf\.\w+\.\w+$").tolist()
     pairs = zip(exported, samples.labels.tolist(), strict=True)
     frames = matched(samples.names, FRAME).tolist()
-    return [grouper(samples), [name and (name, label) for name, label in pairs], frames]
+    return [[name and (name, label) for name, label in pairs], frames]
 
 
-def shares_a_group(samples: Samples, others: Samples, grouper: Grouper) -> np.ndarray:
+def _named(groups: np.ndarray, samples: Samples) -> list[str]:
+    """In any spelling. A picture's own path, which data.groups='.*' gives, names no group."""
+    return list(map(folded, np.where(groups == samples.names, "", groups).tolist()))
+
+
+def _group_keys(samples: Samples) -> list[list[Any]]:
+    return [_named(samples.groups, samples), *related_by_name(samples)]
+
+
+def shares_a_group(samples: Samples, others: Samples) -> np.ndarray:
     shared = np.zeros(len(samples), bool)
-    keys = _group_keys(samples, grouper), _group_keys(others, grouper)
-    for own, theirs in zip(*keys, strict=True):
+    for own, theirs in zip(_group_keys(samples), _group_keys(others), strict=True):
         known = set(theirs) - {""}
         shared |= [key in known for key in own]
     return shared
 
 
-def identified(
-    samples: Samples, reader: Reader, grouper: Grouper, search: Callable[..., Any] = near_copies
-) -> tuple[Samples, Grouping]:
-    """Fill in `copies` and `groups`. Also return which are alike, whatever their labels."""
-    groups = merged(*map(grouped_by, _group_keys(samples, grouper)))
-    alike = exact = grouped_by(samples.hashes.tolist())
-    rows, sketches = firsts(exact), reader.sketches_of(samples)
-    for view in sketches[rows].swapaxes(0, 1):
-        near, labels = np.arange(len(samples)), samples.labels[rows]
-        near[rows] = rows[search(view, labels, reader.farthest(view, labels))]
-        alike = merged(alike, near)
+def _confirmed(alike: Grouping, samples: Samples, reader: Pictures) -> Grouping:
+    """Distinct parts that are cropped alike stand apart from the rest, just as copies do.
+
+    So in a cluster that holds most pictures of some size, the details must agree too.
+    """
+    size, of_size = group_sizes(np.array(grouped_by(map(tuple, samples.sizes.tolist()))))
+    cell, of_cell = group_sizes(grouped_by(zip(alike.tolist(), size.tolist(), strict=True)))
+    suspect = (of_cell[cell] >= _FEWEST_OF_A_SHAPE) & (2 * of_cell[cell] > of_size[size])
+    alike = alike.copy()
+    for rows in [np.flatnonzero(alike == cluster) for cluster in np.unique(alike[suspect])]:
+        places, views = np.arange(len(rows)), reader.views(samples.sketches[rows].astype(float))
+        nearest = np.hstack(
+            [nearest_of_others(x, places, places, _NEAREST_TRIED)[1] for x in views]
+        )
+        links = [
+            (place, other)
+            for place in places
+            for other in set(nearest[place])
+            if same_details(*(reader.unframed(samples, row) for row in rows[[place, other]]))
+        ]
+        alike[rows] = rows[connected(len(rows), *np.reshape(links, (-1, 2)).T.astype(int))]
+    return alike
+
+
+def _alike(samples: Samples, reader: Reader) -> Grouping:
+    """The same picture but for saving, turning or noise, whatever its label. They have sketches."""
+    exact = grouped_by(samples.hashes.tolist())
+    distinct = samples.select(rows := firsts(exact))
+    near, labels = np.arange(len(rows)), distinct.labels
+    for view in reader.views(distinct.sketches):
+        near = merged(near, near_copies(view, labels, reader.farthest(view, labels)))
+    if isinstance(reader, Pictures) and samples.sizes is not None:
+        near = _confirmed(near, distinct, reader)
+    return rows[near][np.searchsorted(rows, exact)]
+
+
+def identified(samples: Samples, reader: Reader) -> Samples:
+    """Fill in `copies`, and number the `groups`. Look-alikes under two labels share a group."""
+    samples = samples.replace(sketches=reader.sketches_of(samples), group_names=samples.groups)
+    alike = _alike(samples, reader)
     copies = grouped_by(zip(alike.tolist(), samples.labels.tolist(), strict=True))
-    return samples.replace(sketches=sketches, copies=copies, groups=merged(copies, groups)), alike
+    groups = merged(alike, *map(grouped_by, _group_keys(samples)))
+    return samples.replace(copies=copies, groups=groups)
+
+
+def copied_from(originals: Samples, samples: Samples, reader: Reader) -> np.ndarray:
+    both = originals + samples
+    alike = _alike(both.replace(sketches=reader.sketches_of(both)), reader)
+    return np.isin(alike[len(originals) :], alike[: len(originals)])
 
 
 def list_copies(samples: Samples, exclusions: ExclusionLog, where: str) -> None:
@@ -99,23 +167,16 @@ def list_copies(samples: Samples, exclusions: ExclusionLog, where: str) -> None:
     exclusions.add(samples.names[later], where, "copy", samples.names[first[later]])
 
 
-def contradicted(samples: Samples, alike: Grouping) -> np.ndarray:
-    """True for a sample that is there under two labels. A mirror image is another picture."""
-    from scipy.ndimage import uniform_filter
+def contradicted(samples: Samples) -> np.ndarray:
+    """True for a sample whose very content is there under another label too."""
+    first = grouped_by(samples.hashes.tolist())
+    return np.isin(first, first[samples.labels != samples.labels[first]])
 
-    def same(a: int, b: int) -> bool:
-        if samples.picture(a) is None:
-            return samples.hashes[a] == samples.hashes[b]
-        difference = np.subtract(*samples.images[[a, b]], dtype=np.float32).mean(-1)
-        window = max(1, min(difference.shape) // 24)
-        return abs(uniform_filter(difference, window)).max() <= _SAVING_ERROR
 
-    found, labels = np.zeros(len(samples), bool), samples.labels
-    for cluster in np.unique(alike[labels != labels[alike]]):
-        rows = np.flatnonzero(alike == cluster)
-        for row in rows.tolist():
-            found[row] = any(same(row, other) for other in rows[labels[rows] != labels[row]])
-    return np.isin(samples.copies, samples.copies[found])
+def _fingerprints(names: Iterable[str]) -> np.ndarray:
+    return np.frombuffer(
+        b"".join(hashlib.sha256(os.fsencode(n)).digest()[:8] for n in names), "<i8"
+    )
 
 
 class Fingerprints(NamedTuple):
@@ -125,37 +186,48 @@ class Fingerprints(NamedTuple):
     # Of the distinct samples. A published set has none, so that its test split stays whole.
     sketches: np.ndarray = np.empty((0, 0, 0), np.float32)
     labels: np.ndarray = np.empty(0, np.int64)
+    groups: np.ndarray = np.empty(0, np.int64)  # of their names
 
     @classmethod
     def of(cls, samples: Samples) -> "Fingerprints":
         rows = firsts(samples.hashes)
         if samples.sketches is None:
             return cls(samples.hashes[rows])
-        return cls(samples.hashes[rows], samples.sketches[rows], samples.labels[rows])
-
-    def exact_only(self) -> "Fingerprints":
-        """Without the sketches, so that no near-copy is recognised."""
-        return Fingerprints(self.hashes)
+        names = [] if samples.group_names is None else _named(samples.group_names, samples)
+        groups = np.unique(_fingerprints(filter(None, names)))
+        return cls(samples.hashes[rows], samples.sketches[rows], samples.labels[rows], groups)
 
     def joined(self, other: "Fingerprints") -> "Fingerprints":
         hashes = np.union1d(self.hashes, other.hashes)
         if not (sketched := [each for each in (self, other) if each.sketches.size]):
-            return Fingerprints(hashes)
-        _, sketches, labels = zip(*sketched, strict=True)
-        return Fingerprints(hashes, np.concatenate(sketches), np.concatenate(labels))
+            return Fingerprints(hashes, groups=np.union1d(self.groups, other.groups))
+        _, *columns = zip(*sketched, strict=True)
+        return Fingerprints(hashes, *map(np.concatenate, columns))
+
+    def has_group_of(self, samples: Samples) -> np.ndarray:
+        """By its group's name; or if it is in none, by its patient or any of its subfolders."""
+        known, blank = set(self.groups.tolist()), [""] * len(samples)
+        columns = (blank if c is None else c for c in (samples.patients, samples.folders))
+        found = []
+        for group, patient, path in zip(
+            _named(samples.group_names, samples), *columns, strict=True
+        ):
+            names = [group] if group else map(folded, [patient, *path.split("/")])
+            found.append(not known.isdisjoint(_fingerprints(names).tolist()))
+        return np.array(found, bool)
 
     def holds(self, samples: Samples, reader: Reader) -> np.ndarray:
-        """True for each that was seen. A near-copy under another label is another sample."""
+        """True for each that was seen. A near-copy of another class, or of none, is new."""
         found, stored = np.isin(samples.hashes, self.hashes), len(self.labels)
         if not self.sketches.size or found.all():
             return found
         rest, places = samples.select(~found), np.flatnonzero(~found)
         labels = np.r_[self.labels, rest.labels]
-        for view in np.concatenate([self.sketches, reader.sketches_of(rest)]).swapaxes(0, 1):
+        for view in reader.views(np.concatenate([self.sketches, reader.sketches_of(rest)])):
             farthest = reader.farthest(view[:stored], self.labels)
             grouping = near_copies(view, labels, farthest, stored)
             old, new = np.split(grouping, [stored])
             for row in np.flatnonzero(new < stored):
                 theirs, own = self.labels[old == new[row]], rest.labels[row]
-                found[places[row]] |= own == -1 or own in theirs or -1 in theirs
+                found[places[row]] |= own == -1 or own >= 0 and (own in theirs or -1 in theirs)
         return found

@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
 
-from turing_jax.data.datasets import NAMED, is_folder, is_published
+from turing_jax.data.datasets import NAMED, is_folder
 from turing_jax.data.datasets.public import CORRUPTED, corrupted_parts
 from turing_jax.data.groups import Fingerprints
 from turing_jax.data.images.preprocess import Preprocessing, picture_of
@@ -77,28 +77,10 @@ SHIFTS: dict[str, tuple[Shift, tuple[float, ...]]] = {
 }
 
 
-def _exposed(picture: Image.Image, factor: float, _: np.random.Generator) -> np.ndarray:
-    return np.asarray(picture) * factor
-
-
-def _softened(picture: Image.Image, share: float, _: np.random.Generator) -> Image.Image:
-    small = picture.resize([max(1, round(side * share)) for side in picture.size])
-    return small.resize(picture.size, Image.Resampling.BILINEAR)
-
-
-# What a verdict should let pass, and what it should not.
-HARMLESS = ((_jpeg, 70), (_exposed, 1.1), (_softened, 0.9))
-RUINOUS = ((_gaussian_noise, 0.12), (_blur, 0.5), (_exposed, 0.1))
-
-
 def shifted(pixels: np.ndarray, name: str, severity: int) -> np.ndarray:
     """Return uint8 NHWC images under a shift of severity 1 to 5, the same on every call."""
     shift, levels = SHIFTS[name]
-    return changed(pixels, shift, levels[severity - 1], [severity, *name.encode()])
-
-
-def changed(pixels: np.ndarray, shift: Shift, level: float, seed: Any = 0) -> np.ndarray:
-    rng = np.random.default_rng(seed)
+    rng, level = np.random.default_rng([severity, *name.encode()]), levels[severity - 1]
     result = np.empty_like(pixels)
     for index, image in enumerate(pixels):
         values = np.asarray(shift(picture_of(image), level, rng), np.float32)
@@ -133,13 +115,13 @@ def open_parts(given: Any, reader: Reader) -> Iterator[OodPart]:
 
 
 def fresh_parts(
-    parts: list[OodPart], name: str, seen: Fingerprints, reader: Reader, exclusions: ExclusionLog
+    parts: list[OodPart], name: str, seen: Fingerprints, exclusions: ExclusionLog
 ) -> list[OodPart]:
-    """Less what the model has seen. Near-copies are not sought in a published set."""
-    seen, kept = seen.exact_only() if is_published(name) else seen, []
+    """Less what the model has seen itself. A defect is all but a copy of a good picture."""
+    kept = []
     for part in parts:
         unlabelled = part.samples.replace(labels=None).completed()
-        held = seen.holds(unlabelled, reader)
+        held = np.isin(unlabelled.hashes, seen.hashes)
         exclusions.add(unlabelled.names[held], name, "seen")
         kept += [] if held.all() else [OodPart(part.name, part.samples.select(~held))]
     if not kept:

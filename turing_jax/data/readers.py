@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.arrays import as_labels, for_each_frame, read_numpy
+from turing_jax.data.arrays import as_labels, check_no_wild_row, for_each_frame, read_numpy
 from turing_jax.data.cache import try_decoding
 from turing_jax.data.datasets import is_folder, is_listed, open_listing, open_source
 from turing_jax.data.discovery.folders import UnclearLayout, unlabelled_pictures
@@ -23,10 +23,11 @@ from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import local_path
 
 _SMALLEST_SKETCHED = 16  # pixels a side; smaller pictures are too often alike
+_STRIP = 2  # times as long as wide
 
 MOST_DIMS = 16_384
 _NEAR_COPY = 0.09  # of the usual distance between two rows of a class
-_LARGEST_VALUE, _MOST_OVER_TYPICAL, _SKETCHED_DIMS = 1e12, 1000, 96
+_LARGEST_VALUE, _SKETCHED_DIMS = 1e12, 96
 
 
 class Reader:
@@ -68,6 +69,10 @@ class Reader:
 
     def sketches_of(self, samples: Samples) -> np.ndarray:
         return self.sketches(samples) if samples.sketches is None else samples.sketches
+
+    def views(self, sketches: np.ndarray) -> np.ndarray:
+        """Those that copies are sought in, as (views, samples, dims)."""
+        return sketches.swapaxes(0, 1)
 
     def farthest(self, view: np.ndarray, labels: np.ndarray) -> float:
         """How far apart, in one view, near-copies can be."""
@@ -137,9 +142,17 @@ class Pictures(Preprocessing, Reader):
         views = 2 if min(self.shape[:2]) >= _SMALLEST_SKETCHED else 0
         found = np.empty((len(samples), views, SKETCH_SIZE), np.float16)
         for row in range(len(samples) if views else 0):
-            left, top, right, bottom = self.box(*samples.own_size(row))
-            found[row] = sketch(samples.images[row][top:bottom, left:right])
+            found[row] = sketch(self.unframed(samples, row))
         return found
+
+    def unframed(self, samples: Samples, row: int) -> np.ndarray:
+        left, top, right, bottom = self.box(*samples.own_size(row))
+        return samples.images[row][top:bottom, left:right]
+
+    def views(self, sketches: np.ndarray) -> np.ndarray:
+        """The middle of a strip is too little of it to go by."""
+        is_strip = max(self.shape[:2]) > _STRIP * min(self.shape[:2])
+        return super().views(sketches)[: 1 if is_strip else None]
 
     def farthest(self, view: np.ndarray, labels: np.ndarray) -> float:
         return FARTHEST
@@ -245,15 +258,9 @@ class Vectors(Reader):
             return None
         if any(samples.errors):
             raise TuringError(f"in the features, {next(filter(None, samples.errors))}")
-        largest = np.concatenate([abs(chunk).max(1) for chunk in samples.images.chunks()])
-        wild = np.flatnonzero(
-            largest > _MOST_OVER_TYPICAL * np.quantile(largest, 0.9, method="lower")
-        )
-        if len(wild) and role != "strays":
-            raise TuringError(
-                f"in the features, row {wild[0]} holds {largest[wild[0]]:.3g}, over "
-                f"{_MOST_OVER_TYPICAL} times what other rows do; mend it, or leave it out"
-            )
+        if role != "strays":
+            chunks = samples.images.chunks()
+            check_no_wild_row(np.concatenate([abs(each).max(1) for each in chunks]), "features")
         return samples if all(samples.names) else samples.replace(names=None)
 
     def sketches(self, samples: Samples) -> np.ndarray:

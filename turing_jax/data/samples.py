@@ -24,7 +24,7 @@ MEANINGS = {
     "seen": "have fitted or calibrated the model, or are copies of such, and are set aside",
     "same group": "share a group with training images, and are set aside",
     "two labels": "are one picture under two labels, and are set aside",
-    "outlier": "lie far from all the others, and are set aside",
+    "outlier": "lie far from all the others, and set no threshold",
     "discarded": "were discarded in a review, and are left out",
     "defective": "were labelled as not good, and are left out",
     "unknown kind": "form a cluster far from every class, and are set aside",
@@ -95,9 +95,11 @@ class Samples:
     labels: Any = None  # as given; once classes are known, their indices, and -1 for none
     names: Any = None
     groups: Any = None  # names of what no split may part; once identified, equal numbers
+    group_names: Any = None  # those names, once identified
     copies: Any = None  # equal for copies of one sample
     sizes: Any = None  # each picture's own height and width
     patients: Any = None  # from DICOM files; "" for others
+    folders: Any = None  # the folders between its class's and its file, as a path
     errors: Any = None  # why it could not be read, or ""
     sketches: Any = None  # by which near-copies are found
     given_labels: Any = None  # which for a model of one class name the kinds of defect

@@ -9,16 +9,17 @@ import numpy as np
 
 from turing_jax.config import Config
 from turing_jax.data.groups import (
+    SUBFOLDERS,
     Fingerprints,
-    Grouper,
-    choose_grouper,
     contradicted,
+    copied_from,
     identified,
     list_copies,
     shares_a_group,
 )
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import ClassName, ExclusionLog, Samples
+from turing_jax.errors import TuringError
 from turing_jax.grouping import limit
 from turing_jax.runtime.storage import digest
 
@@ -98,6 +99,7 @@ class Parts:
     ordinary: Samples  # a validation split without labels
     new_classes: tuple[int, ...]  # those that only `data.add` has, and so no fair sample
     exclusions: ExclusionLog
+    guessed_groups: str  # what is taken for groups, where none were named
     published: bool  # such a set is taken as it is, with no search for copies
     stratified: bool  # whether its hold-out is drawn class by class
 
@@ -106,10 +108,6 @@ class Parts:
         """All that may fit or calibrate. The test split has no say in how it is divided."""
         pool = self.train + self.val
         return pool if self.published else pool.replace(sketches=self.reader.sketches(pool))
-
-    @cached_property
-    def grouper(self) -> Grouper:
-        return choose_grouper(self.pool, list(map(str, self.class_names)))
 
     @property
     def seed(self) -> int:
@@ -158,8 +156,7 @@ class Splitter:
         parts, alone = self.parts, np.arange(len(self.parts.pool))
         if parts.published:
             return parts.pool.replace(copies=alone, groups=alone), np.zeros(len(alone), bool)
-        pool, alike = identified(parts.pool, parts.reader, parts.grouper)
-        return pool, contradicted(pool, alike)
+        return identified(parts.pool, parts.reader), contradicted(parts.pool)
 
     def _cut(self, rows: np.ndarray, split: Callable[..., Any]) -> tuple[np.ndarray, np.ndarray]:
         """Apply a split of labels to whole groups. Return the rows that stay, and those taken."""
@@ -235,6 +232,7 @@ class Dataset:
     exclusions: ExclusionLog
     source_digest: str  # identifies the images whatever the seed
     new_classes: tuple[int, ...]
+    guessed_groups: bool  # whether subfolders are taken for them, and the user has not said so
     split: Split
     split_digest: str  # of the `Parts` that the split is of
 
@@ -248,19 +246,32 @@ class Dataset:
 
 def _numbered_apart(samples: Samples, parts: Parts) -> Samples:
     """With copies and groups of their own, whose numbers follow the pool's."""
+    names = samples.groups
     copies = groups = np.arange(len(samples))
     if samples and not parts.published:
-        samples, _ = identified(samples, parts.reader, parts.grouper)
+        samples = identified(samples, parts.reader)
         copies, groups = samples.copies, samples.groups
-    return samples.replace(copies=copies + len(parts.pool), groups=groups + len(parts.pool))
+    start = len(parts.pool)
+    return samples.replace(copies=copies + start, groups=groups + start, group_names=names)
+
+
+def _of_other_groups(test: Samples, parts: Parts) -> Samples:
+    """A stray or a defect stays, whatever its group."""
+    known = test.labels >= 0
+    shared = shares_a_group(test, parts.pool) & known
+    if shared.any() and (shared == known).all():
+        raise TuringError(
+            f"every test image shares a group with training images, as {test.names[shared][0]} "
+            "does; test on other groups, or if new images will come from these same ones, set "
+            "data.groups='.*'"
+        )
+    return parts.exclusions.without(test, shared, "test", "same group")
 
 
 def divided(parts: Parts, split: Split) -> Dataset:
     """Take the split's rows, and list all that it leaves out."""
-    pool, exclusions = (
-        parts.pool.replace(copies=split.copies, groups=split.groups),
-        parts.exclusions,
-    )
+    exclusions, names = parts.exclusions, parts.pool.groups
+    pool = parts.pool.replace(copies=split.copies, groups=split.groups, group_names=names)
 
     def taken(rows: np.ndarray, source: Samples = parts.train, start: int = 0) -> Samples:
         """From their own split's images, which may have yet to be resized."""
@@ -276,8 +287,7 @@ def divided(parts: Parts, split: Split) -> Dataset:
         tested = taken(split.test)
     else:
         if not parts.published:
-            shared = shares_a_group(tested, parts.pool, parts.grouper)
-            tested = exclusions.without(tested, shared, "test", "same group")
+            tested = _of_other_groups(tested, parts)
         tested = _numbered_apart(tested, parts)
     exclusions.add(pool.names[split.same_group], "validation", "same group")
     ordinary = _numbered_apart(parts.ordinary, parts)
@@ -285,7 +295,10 @@ def divided(parts: Parts, split: Split) -> Dataset:
     seen = Fingerprints.of(train + holdout).joined(Fingerprints.of(ordinary))
     # Every seed is tested on the same images.
     test = tested.select(parts.subset(tested.labels, "test", limit_seed=0))
-    test = exclusions.without(test, seen.holds(test, parts.reader), "test", "seen")
+    known = seen.holds(test, parts.reader)
+    if (known & ~np.isin(test.hashes, seen.hashes)).any():  # here the pixels can confirm it
+        known &= copied_from(train + holdout + ordinary, test, parts.reader)
+    test = exclusions.without(test, known, "test", "seen")
     labelled = [] if parts.published else filter(None, (parts.train, parts.val, parts.test))
     return Dataset(
         parts.class_names,
@@ -300,6 +313,7 @@ def divided(parts: Parts, split: Split) -> Dataset:
         exclusions=exclusions,
         source_digest=digest([(each.images.digest(), each.labels.tolist()) for each in labelled]),
         new_classes=parts.new_classes,
+        guessed_groups=parts.guessed_groups == SUBFOLDERS,
         split=split,
         split_digest=parts.digest,
     )

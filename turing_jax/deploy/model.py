@@ -26,7 +26,6 @@ from turing_jax.serialization.saved_model import ModelState, load_state, save_mo
 
 DEFAULT_BATCH_SIZE = 32
 SMALL_BATCHES = (1, 2, 8)
-_MOSTLY, _FEW = 0.8, 0.25  # shares of one batch, which chance moves by about 0.1
 
 
 @dataclass(eq=False)
@@ -121,26 +120,30 @@ class Model(ModelState):
         ood: Any = None,
         output: str | os.PathLike[str] | None = None,
         against: "Model | str | os.PathLike[str] | None" = None,
+        recurring_groups: bool = False,
     ) -> dict[str, Any]:
         """Return the metrics on a folder, a table, or images with their `labels`.
 
         `ood` gives strays: paths, or images by name. `output` receives the report.
         `against` is another model, to compare with on the images that neither has seen.
+        Images of the model's own groups are left out, unless these are `recurring_groups`.
         """
         from turing_jax.evaluation.assessment import assess
 
         other = against if against is None or isinstance(against, Model) else load(against)
         folder = local_path(output) if output else None
-        return assess(self, (images, labels, groups), ood, folder, other)
+        return assess(self, (images, labels, groups), ood, folder, other, recurring_groups)
 
-    def calibrate(self, images: Any, labels: Any = None, *, groups: Any = None) -> "Model":
+    def calibrate(
+        self, images: Any, labels: Any = None, *, groups: Any = None, recurring_groups: bool = False
+    ) -> "Model":
         """Return a new model, whose verdict is reset on a site's ordinary images.
 
         With labels, or class folders, so are its probabilities and guarantees.
         """
         from turing_jax.deploy.recalibration import calibrate
 
-        return calibrate(self, images, labels, groups)
+        return calibrate(self, images, labels, groups, recurring_groups)
 
     def _chunks(self, images: Any, few: bool = False) -> Iterator[Samples]:
         reader, batch = self.description.reader, self.at_a_time
@@ -227,16 +230,6 @@ class Model(ModelState):
 
         # A map takes far more memory than the pixels that the model sees.
         return map(judged, self._chunks(inputs, few=maps))
-
-    def seems_bgr(self, inputs: Any) -> bool:
-        """Whether the first of these look ordinary, and far more so, with red and blue swapped."""
-        samples = next(self.description.reader.stream(inputs, DEFAULT_BATCH_SIZE))
-        pixels = samples.images[samples.errors == ""]
-        if pixels.shape[3:] != (3,) or not len(pixels):
-            return False
-        given, swapped = self.predict(pixels), self.predict(pixels[..., ::-1])
-        calmer = (swapped.uncertainty < given.uncertainty).mean()
-        return calmer > _MOSTLY and swapped.flagged.mean() < max(_FEW, 2 * self.false_alarm_rate)
 
 
 def load(

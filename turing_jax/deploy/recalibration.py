@@ -107,15 +107,22 @@ def _check_all_good(samples: Samples, unknown: dict[str, int], only_class: Class
 
 
 def _ordinary(
-    model: ModelState, images: Any, labels: Any, groups: Any, exclusions: ExclusionLog
+    model: ModelState,
+    images: Any,
+    labels: Any,
+    groups: Any,
+    recurring: bool,
+    exclusions: ExclusionLog,
 ) -> Samples:
     given = model.description.reader.read(
         images, labels, groups, "val", assessment.hints_for(model)
     )
     samples = assessment.labelled_for(model, given, "val")
+    # A site that numbers its groups from 0 does not mean the model's by that.
+    recurring |= set(samples.group_names) == set(map(str, range(len(set(samples.group_names)))))
     unknown = assessment.unknown_in(samples)
     samples = assessment.without_seen(
-        samples, assessment.seen_by(model, samples), "calibration", exclusions
+        samples, assessment.seen_by(model, samples, recurring), "calibration", exclusions
     )
     one_class, foreign = not model.description.class_names[1:], (samples.labels == UNKNOWN).all()
     if labels is None and one_class:
@@ -127,9 +134,9 @@ def _ordinary(
     return samples.select(samples.labels != UNKNOWN)
 
 
-def calibrate(model: Model, images: Any, labels: Any, groups: Any) -> Model:
+def calibrate(model: Model, images: Any, labels: Any, groups: Any, recurring: bool) -> Model:
     exclusions, scorer = ExclusionLog(), nnx.clone(model.scorer)
-    samples = _ordinary(model, images, labels, groups, exclusions)
+    samples = _ordinary(model, images, labels, groups, recurring, exclusions)
     if (count := len(set(samples.groups))) < _FEWEST_GROUPS:
         raise TuringError(
             f"calibrating needs {_FEWEST_GROUPS} or more distinct images or groups of the model's "

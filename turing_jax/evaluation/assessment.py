@@ -10,7 +10,7 @@ import numpy as np
 
 from turing_jax.data.classes import UNKNOWN, UNLABELLED, among, class_indices, composed
 from turing_jax.data.discovery.manifest import Hints, is_path
-from turing_jax.data.groups import choose_grouper, identified, list_copies, matched
+from turing_jax.data.groups import SUBFOLDERS, choose_grouper, identified, list_copies, matched
 from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name
 from turing_jax.data.samples import ExclusionLog, Samples
 from turing_jax.errors import TuringError, some
@@ -65,27 +65,38 @@ def labelled_for(model: ModelState, samples: Samples, role: str) -> Samples:
     elif not classes[1:]:
         samples = samples.replace(labels=np.zeros(len(samples), int))
     samples = samples.completed()
-    if pattern and not any(samples.groups):
+    if pattern not in ("", SUBFOLDERS) and not any(samples.groups):
         samples = samples.replace(groups=matched(samples.names, pattern))
-    return identified(samples, reader, choose_grouper(samples, classes))[0]
+    return identified(choose_grouper(samples, pattern)(samples), reader)
 
 
-def seen_by(model: ModelState, samples: Samples) -> np.ndarray:
+def seen_by(model: ModelState, samples: Samples, recurring_groups: bool) -> np.ndarray:
+    """For each, why it is not new to the model, or "". Only its very content makes a stray old."""
     seen = model.seen.holds(samples, model.description.reader)
     seen |= False if model.fingerprinted else _in_bank(model, samples)
-    return np.isin(samples.copies, samples.copies[seen])
+    strays = samples.labels == UNKNOWN
+    seen |= np.isin(samples.copies, samples.copies[seen]) & ~strays
+    related = model.seen.has_group_of(samples) & ~strays & (not recurring_groups)
+    return np.select([seen, related], ["seen", "same group"], "")
 
 
 def without_seen(
     samples: Samples, seen: np.ndarray, where: str, exclusions: ExclusionLog
 ) -> Samples:
-    if seen.all():
+    if (seen == "seen").all():
         raise TuringError(
             f"all {len(samples)} images have already fitted or calibrated this model, or are "
             "copies of such, so any figure from them would be false; give it new ones"
         )
-    samples = exclusions.without(samples, seen, where, "seen")
-    list_copies(samples, exclusions, where)
+    if "same group" in seen and (seen != "")[samples.labels != UNKNOWN].all():
+        raise TuringError(
+            f"no image is left, since {np.sum(seen == 'same group')} are of the same groups as the "
+            "model's own; give it new groups, or if these recur in service, as sites and days do, "
+            "add --recurring-groups"
+        )
+    for reason in ("seen", "same group"):
+        exclusions.add(samples.names[seen == reason], where, reason)
+    list_copies(samples := samples.select(seen == ""), exclusions, where)
     return samples
 
 
@@ -115,9 +126,7 @@ def _strays(model: ModelState, ood: Any, exclusions: ExclusionLog) -> dict[str, 
             OodPart(p.name, p.samples.replace(labels=None)) for p in open_parts(images, reader)
         ]
         name = report_name(str(name), sets)
-        sets[name] = fresh_parts(
-            parts, name, model.kind.among_strays(model.seen), reader, exclusions
-        )
+        sets[name] = fresh_parts(parts, name, model.seen, exclusions)
     return sets
 
 
@@ -138,25 +147,26 @@ def _new_samples(
     model: ModelState,
     other: ModelState | None,
     given: tuple[Any, Any, Any],
+    recurring_groups: bool,
     exclusions: ExclusionLog,
 ) -> tuple[Samples, Rival | None]:
     """Each model reads the images in its own way, and neither is judged on what either has seen."""
     reader, hints = model.description.reader, hints_for(model)
     read = reader.read(*given, "test", hints)
     samples = labelled_for(model, read, "test")
-    seen, rival = seen_by(model, samples), None
+    seen, rival = seen_by(model, samples, recurring_groups), None
     if other:
         if (its_reader := other.description.reader) != reader:
             read = its_reader.read(*given, "test", hints)
         if len(read) != len(samples):
             raise TuringError("the images changed while they were being read")
         theirs = labelled_for(other, read, "test")
-        seen = np.isin(samples.copies, samples.copies[seen | seen_by(other, theirs)])
-        if seen.all():
+        seen = np.where(seen == "", seen_by(other, theirs, recurring_groups), seen)
+        if (seen == "seen").all():
             raise TuringError(
                 f"one model or the other has seen all {len(seen)} images; give them new ones"
             )
-        rival = Rival(other, theirs.select(~seen))
+        rival = Rival(other, theirs.select(seen == ""))
     return without_seen(samples, seen, "test", exclusions), rival
 
 
@@ -166,6 +176,7 @@ def assess(
     ood: Any,
     output: Path | None,
     other: ModelState | None = None,
+    recurring_groups: bool = False,
 ) -> dict[str, Any]:
     """`given` has the images, their labels and their groups."""
     if output:
@@ -175,7 +186,7 @@ def assess(
     description, exclusions, images = model.description, ExclusionLog(), given[0]
     if isinstance(images, Iterator):  # which two models would both read
         given = list(images), *given[1:]
-    samples, rival = _new_samples(model, other, given, exclusions)
+    samples, rival = _new_samples(model, other, given, recurring_groups, exclusions)
     unknown = unknown_in(samples)
     if UNLABELLED in samples.labels:
         raise TuringError("evaluating needs labels: class folders, a table, or one for each image")

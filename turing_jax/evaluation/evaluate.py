@@ -80,9 +80,9 @@ def checked(
     of_each = np.bincount(held.label.astype(int), minlength=len(classes))
     flagged = verdict.flagged(inside["p_value"], rate)
     found = {"flagged": [_measured(flagged, test.groups, rate, verdict.calibration_size)]}
-    found["flagged"] += _by_class(
-        flagged, test, classes, min(0.99, CLASS_ALLOWANCE * rate), 0 * of_each
-    )
+    right = inside["prediction"] == test.labels  # to flag a wrong answer is no fault of a class's
+    allowed = min(0.99, CLASS_ALLOWANCE * rate)
+    found["flagged"] += _by_class(flagged[right], test.select(right), classes, allowed, 0 * of_each)
     if classes[1:] and len(held.truth) * _UNCOVERED >= 1 - _UNCOVERED:
         least = verdict.least_probabilities(len(classes), 1 - _UNCOVERED)[test.labels]
         missed = np.exp(-inside["losses"][:, 1]) < least * (1 - 1e-6)
@@ -228,6 +228,7 @@ def _test_metrics(
             "calibration_images": verdict.calibration_size,
             "calibration_accuracy": 1 - float(wrong.mean()) if len(wrong) else None,
             "unfair_classes": [class_names[each] for each in verdict.unfair_classes],
+            "own_thresholds": {str(class_names[c]): m for c, m in verdict.own_thresholds.items()},
             "sets": {"test": _verdicts(inside, verdict)},
         },
         "misclassification": _error_detection(inside, labels),

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -72,6 +72,11 @@ def _entries(images: Any, labels: Any, groups: Any, deep: bool) -> list[manifest
     ]
 
 
+def _listed(images: Any) -> Any:
+    """A generator would be used up by the first look at it."""
+    return list(images) if isinstance(images, Iterator) else images
+
+
 def _source(
     images: Any, labels: Any, test: Any, groups: Any, hints: manifest.Hints
 ) -> Source | manifest.Listing:
@@ -81,6 +86,7 @@ def _source(
         listing = open_listing(os.fspath(images), hints, survey=True)
         note(listing.describe())
         return listing
+    images, test = _listed(images), test and (_listed(test[0]), test[1])
     if (pixels := _as_one_array(images)) is not None and (
         test is None or _as_one_array(test[0]) is not None
     ):

@@ -39,10 +39,12 @@ class Outcome(NamedTuple):
     left_out: Scored | None  # what it would say of each of those without it, if that is known
 
 
-def _set_aside(dataset: Dataset) -> Iterator[Doubtful]:
+def _odd(dataset: Dataset, left_out: Scored | None) -> Iterator[Doubtful]:
+    """The outliers, whether or not they were set aside, and pictures under two labels."""
     samples = dataset.train + dataset.holdout + dataset.contradicted
-    for reason in ("outlier", "two labels"):
-        paths = {remark.path for remark in dataset.exclusions if remark.reason == reason}
+    learnt = left_out.samples.names[np.flatnonzero(left_out.odd)] if left_out else ()
+    for reason, more in (("outlier", learnt), ("two labels", ())):
+        paths = {*more, *(each.path for each in dataset.exclusions if each.reason == reason)}
         for row, (name, label) in enumerate(zip(samples.names, samples.labels, strict=True)):
             if name in paths and label >= 0:
                 given = dataset.class_names[label]
@@ -107,9 +109,11 @@ def write(
 ) -> dict[str, Any]:
     """Return the figures as metrics.json holds them."""
     folder, dataset, history = job.folder, job.dataset, _history(job)["rows"]
-    model, doubtful = outcome.model, list(_set_aside(dataset))
+    model, doubtful = outcome.model, list(_odd(dataset, outcome.left_out))
     if outcome.left_out:
-        doubtful += _contradicted(outcome.left_out, dataset.class_names)
+        listed = {each.path for each in doubtful}
+        wrong = _contradicted(outcome.left_out, dataset.class_names)
+        doubtful += [each for each in wrong if each.path not in listed]
     if doubtful or outcome.left_out:
         metrics["train"]["doubtful_labels"] = len(doubtful)
         table = [list(row[:-1]) for row in (Doubtful._fields, *doubtful)]

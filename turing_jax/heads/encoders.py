@@ -194,7 +194,7 @@ class PatchTokens(FrozenBackbone):
     def load_weights(self, config: Config) -> None:
         super().load_weights(config)
         if config.inspect.ignore:
-            marked = np.uint8(255) * read_mask(Path(config.inspect.ignore).expanduser())
+            marked = np.uint8(255) * read_mask(Path(config.inspect.ignore).expanduser(), above=0.5)
             pixels = Preprocessing((*self.shape[:2], 1), mirror=True)(marked[..., None]) > 127
             patches = pixels.reshape(self.grid[0], self.patch, self.grid[1], self.patch).all((1, 3))
             if patches.all() or not pixels.any():

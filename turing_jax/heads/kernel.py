@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from turing_jax.calibration import fused, outliers
 from turing_jax.calibration.verdict import SCORE, Constants, HeadOutputs
-from turing_jax.data.ood import HARMLESS, RUINOUS, changed
+from turing_jax.data.groups import check_subfolders
 from turing_jax.data.samples import Images, Samples
 from turing_jax.errors import TuringError
 from turing_jax.grouping import firsts, group_sizes
@@ -40,7 +40,6 @@ _ALONE = np.array([[0, 1], [0, 1]], np.float32)
 _TOGETHER = np.array([[1 / 2, 1 / 2], [1 / 3, 2 / 3]], np.float32)
 
 _FEWEST_SAMPLES = 5  # these keep a false-alarm rate of 1 in 6
-_PROBES, _MOST_FOR_GATES = 12, 1000  # the pictures that are changed, and those solved without them
 
 
 class _Raw(NamedTuple):
@@ -345,27 +344,6 @@ class Solved(Head):
         )
         return Scored(samples, outputs, gathered(pieces, len(samples)))
 
-    def _gates(self, x: Images, samples: Samples, fitting: Fitting) -> np.ndarray | None:
-        """Change a few pictures, and see what exits that were solved without them make of that."""
-        # By their hashes, so that nearly the same ones are chosen after pictures are added.
-        order = np.argsort(samples.hashes)
-        order = order[~samples.train_only[order]]
-        probes = order[np.sort(firsts(samples.groups[order]))]
-        if samples.picture(0) is None or len(probes) < 2 * _PROBES or len(self.sources) < 2:
-            return None
-        probes = probes[:_PROBES]
-        rest = order[~np.isin(samples.groups[order], samples.groups[probes])][:_MOST_FOR_GATES]
-        twin = nnx.clone(self)
-        held = twin._solve(x.select(rest), samples.select(rest), fitting)
-        scales, ordinary = fused.fit_scales(held.head.raw_evidence, held.samples.groups)
-        changes = HARMLESS + RUINOUS
-        pixels = np.concatenate([changed(samples.images[probes], *change) for change in changes])
-        copies = replace(samples.select(np.tile(probes, len(changes))), images=Images(pixels))
-        encoded = fitting.encode(copies, "changed copies")
-        found = twin.score(copies, encoded, len(copies)).head.raw_evidence
-        early = np.split(fused.standardise(scales, found)[:, :-1], len(changes))
-        return fused.fit_gates(ordinary[:, :-1], early[: len(HARMLESS)], early[len(HARMLESS) :])
-
     def fit(self, fitting: Fitting) -> tuple[Samples, Scored]:
         """Every sample both trains and, left out with its group, calibrates."""
         dataset, config = fitting.dataset, fitting.config
@@ -377,22 +355,23 @@ class Solved(Head):
                 f"two or more groups, and there are {distinct} in {groups}"
             )
         x = fitting.encode(samples, "training")
-        far = (
-            self.exits.outliers(self._tables(x), samples.labels, samples.groups) & ~samples.reviewed
-        )
-        lost = len(set(samples.groups[far]))
-        if lost:
-            x, samples = (
-                x.select(~far),
-                dataset.exclusions.without(samples, far, "training", "outlier"),
-            )
-        gates, held = self._gates(x, samples, fitting), self._solve(x, samples, fitting)
+        far = self.exits.outliers(self._tables(x), samples.labels, samples.groups)
+        far &= ~samples.reviewed
+        if not (classifies := len(dataset.class_names) > 1) and far.any():
+            # To learn a defect among good parts would hide all others like it.
+            samples = dataset.exclusions.without(samples, far, "training", "outlier")
+            x, far = x.select(~far), far[~far]
+        held = self._solve(x, samples, fitting)
+        if dataset.guessed_groups:
+            alone = nnx.clone(self)._solve(x, samples.replace(groups=samples.copies), fitting)
+            check_subfolders(*(each.extra[SCORE + self.score_names[-1]] for each in (held, alone)))
         exits = [held.extra[f"{SCORE}exit{number + 1}"] for number in range(len(self.shapes))]
         remoteness = np.column_stack(exits)
         with fitting.detectors.fitting(samples.labels, config.posthoc.bank_size) as add:
             for rows, logits in in_pieces(held.head.logits):
                 add(rows, self._raw(x[rows], logits, remoteness[rows]))
-        if gates is not None:
-            fitting.verdict.state.put(gates=gates)
-        self.calibrate(fitting, replace(held, outliers=lost))
-        return samples, held
+        fair = held.fair()
+        self.calibrate(
+            fitting, fair.without_outliers(dataset.exclusions, "training") if classifies else fair
+        )
+        return samples, replace(held, odd=far)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import scipy
+from flax import nnx
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
@@ -17,6 +18,7 @@ from turing_jax.calibration import outliers
 from turing_jax.calibration.fused import UNWATCHED
 from turing_jax.calibration.verdict import MAP, RAW_MAP, SCORE, HeadOutputs
 from turing_jax.config import Config
+from turing_jax.data.groups import check_subfolders
 from turing_jax.data.samples import Images, Samples
 from turing_jax.grouping import group_sizes
 from turing_jax.heads.regression import Rows, times, variance_gaps
@@ -269,16 +271,19 @@ class Patches(Head):
         tokens = fitting.encode(samples, "training")
         found = self._solve(tokens, samples.groups, config)
         evidence = found["raw_evidence"][:, -1:]
+        if dataset.guessed_groups:
+            alone = nnx.clone(self)._solve(tokens, samples.copies, config)
+            check_subfolders(evidence[:, 0], alone["raw_evidence"][:, -1])
         far = outliers.far_out(evidence, samples.labels, samples.groups, _FAR_EVIDENCE)
         group, sizes = group_sizes(samples.groups)
         far &= (sizes[group] < _FEWEST_OF_A_VARIANT) & ~samples.reviewed
-        if lost := len(set(samples.groups[far])):
+        if far.any():
             samples = dataset.exclusions.without(samples, far, "training", "outlier")
             found = self._solve(tokens.select(~far), samples.groups, config)
         with fitting.detectors.fitting(samples.labels, config.posthoc.bank_size) as add:
             add(slice(len(samples)), {name: found[name] for name in RAW_OUTPUTS})
         own = {name: found[name] for name in (RAW_MAP, *(SCORE + each for each in self.sources))}
-        held = Scored(samples, HeadOutputs.of(found), own, lost)
+        held = Scored(samples, HeadOutputs.of(found), own)
         if len(set(samples.groups[~samples.train_only])) >= _FEWEST_GROUPS:
             self.calibrate(fitting, held, scale_temperature=False)
         else:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -149,11 +149,11 @@ class Scored:
     samples: Samples
     head: HeadOutputs
     extra: dict[str, np.ndarray]  # further outputs, by name
-    outliers: int = 0  # how many groups were set aside as such
+    odd: Any = ()  # true for those that are unlike all others, and were learnt all the same
 
     def select(self, rows: np.ndarray) -> "Scored":
         extra = {name: values[rows] for name, values in self.extra.items()}
-        return Scored(self.samples.select(rows), self.head.select(rows), extra, self.outliers)
+        return Scored(self.samples.select(rows), self.head.select(rows), extra)
 
     def fair(self) -> "Scored":
         """Those from which a rate may be stated."""
@@ -164,12 +164,11 @@ class Scored:
         far = far_out(self.head.raw_evidence, samples.labels, samples.groups, _FAR_EVIDENCE)
         far &= ~samples.reviewed
         exclusions.add(samples.names[far], where, "outlier")
-        return replace(self.select(np.flatnonzero(~far)), outliers=len(set(samples.groups[far])))
+        return self.select(np.flatnonzero(~far))
 
     def calibration_set(self) -> CalibrationSet:
         samples = self.samples
-        columns = samples.labels, samples.groups, samples.copies
-        return CalibrationSet(self.head, *columns, self.outliers)
+        return CalibrationSet(self.head, samples.labels, samples.groups, samples.copies)
 
 
 class Fitting(NamedTuple):

@@ -24,6 +24,7 @@ from turing_jax.models.weights import (
     PINS,
     Normalisation,
     Weights,
+    beside,
     load_pretrained,
     load_vit,
     read_weights,
@@ -61,6 +62,8 @@ class Backbone:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     publishers_agree: bool = True  # whether other weights for it are known to take the same
+    # From model.width to the values that a config.json beside its weights may state.
+    settings: Callable[[int], dict[str, tuple[Any, ...]]] = lambda _: {}
 
 
 def _resnet(
@@ -74,6 +77,10 @@ def _resnet(
     return network
 
 
+def _timms_names(name: str, _width: int) -> dict[str, tuple[Any, ...]]:
+    return {"architecture": (name, *(f"{trainer}_{name}" for trainer in ("tv", "ssl", "swsl")))}
+
+
 def _mlp(model: Config, shape: Shape, rng: np.random.Generator, bounds: Bounds) -> nnx.Module:
     return MLP(model.width or 128, shape, rng, **bounds)
 
@@ -81,6 +88,11 @@ def _mlp(model: Config, shape: Shape, rng: np.random.Generator, bounds: Bounds) 
 def _transformer(layout: vit.Layout, repository: str, **normalisation: Any) -> Backbone:
     def build(model: Config, shape: Shape, rng: np.random.Generator, _: Bounds) -> nnx.Module:
         return vit.ViT(layout._replace(width=model.width or layout.width), shape, rng, model.remat)
+
+    def settings(width: int) -> dict[str, tuple[Any, ...]]:
+        heads = max(1, (width or layout.width) // vit.HEAD_WIDTH)
+        activation = "gelu_pytorch_tanh" if layout.tanh_gelu else "gelu"
+        return {"num_attention_heads": (heads,), "hidden_act": (activation,)}
 
     return Backbone(
         build,
@@ -91,6 +103,7 @@ def _transformer(layout: vit.Layout, repository: str, **normalisation: Any) -> B
         boundable=False,
         load=load_vit,
         repository=repository,
+        settings=settings,
         **normalisation,
     )
 
@@ -104,6 +117,7 @@ BACKBONES: dict[str, Backbone] = {
             load=load_pretrained,
             stem="imagenet",
             repository=f"timm/{name}.a1_in1k" if layout.width == 64 else "",
+            settings=partial(_timms_names, name),
         )
         for name, layout in resnet.LAYOUTS.items()
     },
@@ -171,9 +185,23 @@ def moments_of(config: Config, sha256: str) -> Normalisation:
     return stated or (row.mean, row.std)
 
 
+def _check_stated(config: Config) -> None:
+    """Another network's weights can have the very same shapes, as resnetblur50's have."""
+    name = weights_name(config)
+    stated = {} if name in PINS else beside(name, "config.json")
+    stated |= stated.get("vision_config", {})
+    for key, ours in backbone_of(config).settings(config.model.width).items():
+        if stated.get(key, ours[0]) not in ours:
+            raise TuringError(
+                f"the config.json of {name} states {key}={stated[key]}, and "
+                f"model.backbone={config.model.backbone} has {ours[0]}"
+            )
+
+
 def load_weights(config: Config, backbones: list[nnx.Module]) -> None:
     """Give each the pretrained weights, if the config names any."""
     if config.model.pretrained and (load := backbone_of(config).load):
+        _check_stated(config)
         weights = read_weights(weights_name(config))
         for backbone in backbones:
             load(backbone, weights)

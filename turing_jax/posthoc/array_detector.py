@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 
-from turing_jax.data.arrays import as_labels
+from turing_jax.data.arrays import as_labels, check_no_wild_row
 from turing_jax.errors import TuringError, suggestion
 from turing_jax.grouping import limit
 from turing_jax.posthoc import scores
@@ -28,6 +29,8 @@ _AXES = {
     "exit_logits": "(N, heads, classes)",
     "exit_variances": "(N, heads)",
 }
+_OF_SOFTMAX = ("msp", "entropy", "gen", "kl_matching")
+_FEWEST_TO_TELL, _ROUNDING = 3, 0.01  # rows that sum to 1; and how nearly, in 16 bits
 _OF_THE_LAYER = ("weights", "bias")
 _MADE_OF = {"last_layer": ("features", *_OF_THE_LAYER), "head": _OF_THE_LAYER}
 
@@ -66,7 +69,18 @@ def _numbers(name: str, given: Any) -> np.ndarray:
         raise TuringError(
             f"{name} holds NaN or infinity, first in row {np.argwhere(~np.isfinite(array))[0, 0]}"
         )
-    return array
+    binary = _AXES[name].endswith("classes)") and array.shape[-1] == 1
+    return np.concatenate([-array / 2, array / 2], axis=-1) if binary else array
+
+
+def _check_logits(name: str, logits: np.ndarray | None) -> None:
+    """Normalising takes away the level of the logits, which most detectors go by."""
+    if logits is None or len(logits) < _FEWEST_TO_TELL or "logits" not in _kind(name).needs:
+        return
+    if logits.min() >= 0 and abs(logits.sum(1) - 1).max() < _ROUNDING:
+        raise TuringError(f"the logits are probabilities; {name} needs them before the softmax")
+    if name not in _OF_SOFTMAX and abs(scipy.special.logsumexp(logits, 1)).max() < _ROUNDING:
+        raise TuringError(f"the logits are log-probabilities; {name} needs them before the softmax")
 
 
 def _checked(given: Mapping[str, Any], sizes: dict[str, int]) -> dict[str, np.ndarray]:
@@ -128,6 +142,7 @@ class ArrayDetector:
         given = _checked(arrays, dict(self.sizes))
         layer = self.layer | {name: given.pop(name) for name in _OF_THE_LAYER if name in given}
         given.pop("labels", None)
+        _check_logits(self.name, given.get("logits"))
         if not given:
             raise TuringError(f"{self.name} needs features or logits to score")
         state, layer = jax.device_put((self.state, layer))
@@ -165,6 +180,7 @@ def fit_detector(
     if batches is not None and arrays or min(neighbours, bank_size) < 1:
         raise TuringError("give batches or whole arrays, and neighbours and bank_size from 1 up")
     layer, labelled, lengths = {"weights": weights, "bias": bias}, [], []
+    largest: dict[str, list[float]] = {"features": [], "logits": []}
     # The bank is drawn from all rows, as in a run. So they wait on disk until they are counted.
     with tempfile.TemporaryFile(dir=private_cache()) as file:
         for batch in [arrays] if batches is None else batches:
@@ -172,9 +188,14 @@ def fit_detector(
                 raise TuringError("a batch is a dict of features, logits and labels; name each")
             given = _checked(batch, sizes)
             labelled += [given.pop("labels")] if "labels" in given else []
+            _check_logits(name, given.get("logits"))
+            for key in given.keys() & largest.keys():
+                largest[key] += abs(given[key]).max(1).tolist()
             for piece in _pieces(given):
                 pickle.dump(piece, file)
                 lengths.append(len(next(iter(piece.values()))))
+        for key in sorted(filter(largest.get, largest)):
+            check_no_wild_row(np.array(largest[key]), key)
         layer, count = _checked(layer, sizes), sum(lengths)
         labels, classes = _classes_of(np.concatenate([np.empty(0, int), *labelled]), sizes)
         whole = {"sampled": np.isin(np.arange(count), limit(count, bank_size))}

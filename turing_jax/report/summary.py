@@ -174,6 +174,11 @@ def caveats(metrics: dict[str, Any]) -> list[str]:
             f"{flattered}. --error-rate accepts nothing until `turing calibrate` has had ordinary "
             "labelled pictures."
         )
+    if own := metrics.get("verdict", {}).get("own_thresholds"):
+        lines.append(
+            f"{some(sorted(own, key=own.get, reverse=True))}: flagged by a higher threshold of "
+            "their own, or they would be flagged too often. Strays that resemble them pass more."
+        )
     if epoch := metrics.get("train", {}).get("scored_epoch"):
         lines.append(f"These figures are of the checkpoint at epoch {epoch:.4g}.")
     if fallback := metrics.get("heads", {}).get("fallback"):

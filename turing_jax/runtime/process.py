@@ -158,6 +158,13 @@ class Parser(argparse.ArgumentParser):
     def add_model(self) -> None:
         self.add_argument("--model", required=True, help="a run's folder, or its model/")
 
+    def add_recurring_groups(self) -> None:
+        self.add_argument(
+            "--recurring-groups",
+            action="store_true",
+            help="count images of the model's own groups, where those recur as sites or days do",
+        )
+
     def add_rates(self) -> None:
         for flag, meaning in {
             "--false-alarm-rate": "the share of ordinary images that may be flagged "

@@ -109,8 +109,8 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=parent) as name:
             yield Path(name)
     except OSError as error:
-        if error.errno == errno.ENOSPC:
-            raise OSError(errno.ENOSPC, "the disk is full", str(parent)) from error
+        if error.errno == errno.ENOSPC:  # which by itself names no place
+            raise OSError(error.errno, error.strerror, str(parent)) from error
         raise
 
 

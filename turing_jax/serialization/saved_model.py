@@ -39,7 +39,7 @@ _PARTS = ("weights", "calibration", "seen")
 # The second holds all that `calibrate` changes, and all that the hold-out's labels reach.
 _REFITTED = ("verdict/", "head/scaling/")
 _FILES = (*(f"{part}.safetensors" for part in _PARTS), *OTHER_FILES, RECORD)
-_SEEN = stored_as("hashes", "sketches", "labels")
+_SEEN = stored_as("hashes", "sketches", "labels", "groups")
 _INCOMING = "incoming-"  # and a checksum: a part's name until the record that lists it is in place
 _TRIES = 20  # to read a model, since a save may be replacing its files
 
@@ -270,7 +270,7 @@ def load_state(path: Path, backbone: nnx.Module | None = None) -> ModelState:
     folder = model_folder(path)
     record, parts = _read_whole(folder)
     prints = load(parts.pop("seen.safetensors")) if "seen.safetensors" in parts else {}
-    seen = Fingerprints(**{name: prints[key] for name, key in _SEEN.items() if prints})
+    seen = Fingerprints(**{name: prints[key] for name, key in _SEEN.items() if key in prints})
     arrays = {name: array for part in list(parts) for name, array in load(parts.pop(part)).items()}
     if record["format_version"] < FORMAT_VERSION:
         record, arrays = upgraded_record(record), upgraded_arrays(record, arrays)

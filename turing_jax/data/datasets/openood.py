@@ -2,7 +2,9 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from turing_jax.data.discovery.files import SPLITS
 from turing_jax.data.discovery.manifest import Entry, Listing
@@ -17,6 +19,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
     "imagenet200": _OF_IMAGENET,
     "imagenet": _OF_IMAGENET,
 }
+_CLASSES = {"cifar10": 10, "cifar100": 100, "imagenet200": 200}
 _OF_IMAGES = ("images_classic", "images_largescale")
 _LINE = re.compile(r"(.+?)\s+(-?[0-9]{1,9})")
 
@@ -25,24 +28,24 @@ def _training_lists(folder: Path) -> list[Path]:
     """In the folder itself, or where OpenOOD's download puts them."""
     patterns = "train_*.txt", "benchmark_imglist/*/train_*.txt"
     found = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-    return [path for path in found if _sibling(path, "test").is_file() and _is_a_list(path)]
+    return [path for path in found if _sibling(path, "test").is_file()]
 
 
 def _sibling(training: Path, role: str) -> Path:
     return training.with_name(role + training.name.removeprefix("train"))
 
 
-def _is_a_list(path: Path) -> bool:
+def _names_pictures(path: Path) -> bool:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return bool(re.fullmatch(r".+\.[A-Za-z]{3,4}\s+[0-9]+", file.readline(1000).strip()))
+        return bool(re.search(r"(?m)\.[A-Za-z]{3,4}\s+[0-9]+\s*$", file.read(10_000)))
 
 
 def has_lists(folder: Path) -> bool:
     """Beside class folders, only the lists of a known benchmark count."""
-    found = _training_lists(folder)
-    known = any(_benchmark(path) in GROUPS or path.parent != folder for path in found)
-    others = (path for path in folder.glob("[!.]*/") if path.name not in _OF_IMAGES)
-    return known or bool(found) and not any(others)
+    found, names = _training_lists(folder), {path.name for path in folder.glob("[!.]*/")}
+    if any(_benchmark(path) in GROUPS or path.parent != folder for path in found):
+        return True
+    return bool(found) and names <= {*_OF_IMAGES} and (bool(names) or _names_pictures(found[0]))
 
 
 def _benchmark(training: Path) -> str:
@@ -62,6 +65,27 @@ def _training_list(folder: Path) -> Path:
 def groups_of(folder: Path) -> dict[str, tuple[str, ...]]:
     """The near and the far sets; nothing, if the benchmark is not one of OpenOOD's."""
     return GROUPS.get(_benchmark(_training_list(folder)), {})
+
+
+def check_columns(folder: Path, labels: set[Any], columns: int) -> None:
+    """A benchmark numbers its own classes from 0, and those are not a larger classifier's first."""
+    name = _benchmark(_training_list(folder))
+    count = _CLASSES.get(name, columns)
+    of_another = columns != count if name == "imagenet200" else columns > count
+    if of_another and max(labels) < count:
+        raise TuringError(
+            f"the lists of {name} number their {count} classes from 0, and the classifier has "
+            f"{columns}; write its numbers into them, or use one that was trained on {name}"
+        )
+
+
+def framed(reader: Any, folder: Path) -> Any:
+    """As OpenOOD resizes and crops. Margins would mark the OOD pictures, and only those."""
+    name, side = _benchmark(_training_list(folder)), min(reader.shape[:2])
+    if name not in GROUPS or reader.framing != "pad" or reader.mirror:
+        return reader
+    short = side * 256 // 224 if name.startswith("imagenet") else side
+    return replace(reader, shape=(side, side, reader.shape[2]), framing="crop", short_side=short)
 
 
 def _images_folder(path: Path, first: str) -> Path:

@@ -130,6 +130,11 @@ def is_unreadable_picture(path: str) -> bool:
     return kind.startswith("image/") or path.lower().endswith(decode.RAW_ENDINGS)
 
 
+def no_pictures(folder: Path, others: Iterable[str]) -> TuringError:
+    hint = f"; {decode.NO_VIDEO}" if any(map(decode.is_video, others)) else ""
+    return TuringError(f"{folder} holds no pictures{hint}")
+
+
 def warn_of_unread(others: Iterable[str]) -> None:
     """Name the files that were passed over, and yet may be pictures."""
     if unread := [path for path in others if is_unreadable_picture(path) or not Path(path).suffix]:

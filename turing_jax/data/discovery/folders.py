@@ -122,15 +122,19 @@ def _check_one_product(tree: Tree, folder: Path) -> None:
 class Folder:
     """Its `pictures` are all that lie below it, but for masks."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, all_classes: bool = False) -> None:
+        """With `all_classes`, no folder directly in it is passed over as a whole."""
         self.root, others = root, list[str]()
         found = [
             Path(os.path.relpath(path, root)).parts for path in files.find_pictures(root, others)
         ]
         files.warn_of_unread(others)
         if not found:
-            raise TuringError(f"{root} holds no pictures")
+            raise files.no_pictures(root, others)
         self.masks, self.others = masks_among(root, found), list(map(Path, others))
+        if all_classes:
+            with_others = {parts[0] for parts in found if parts not in self.masks}
+            self.masks = {parts for parts in self.masks if parts[0] in with_others or not parts[1:]}
         self.pictures = [parts for parts in found if parts not in self.masks]
         names = ["/".join(parts) for parts in sorted(self.masks)]
         self.remarks = [f"passed over, as masks: {some(names, 3)}"] if names else []
@@ -201,7 +205,7 @@ class Folder:
 
 
 def read_folder(root: Path, hints: Hints) -> Listing:
-    folder, classes = Folder(root), set(hints.classes)
+    folder, classes = Folder(root, hints.layout == "classes"), set(hints.classes)
     if hints.layout == "auto":
         above, tree = folder.top(classes)
         _check_one_product(tree, root.joinpath(*above))

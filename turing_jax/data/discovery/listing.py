@@ -1,6 +1,7 @@
 """A folder or a table as other tools export it, as one listing of labelled pictures."""
 
 import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from turing_jax.data.classes import folded, one_spelling
+from turing_jax.data.classes import AS_THEY_ARE, folded, one_spelling
 from turing_jax.data.discovery import reviews
 from turing_jax.data.discovery.files import SPLITS, role_of
 from turing_jax.data.discovery.folders import read_folder
@@ -23,8 +24,8 @@ _HEADINGS_OF_OURS = (
     {"same_as"},
     {"prediction", "margin"},
     {"other", "this"},
-    {*reviews.COLUMNS},
 )
+_NO_CLASS = re.compile("(?i)_?(no_label|unlabell?ed)")  # CVAT's, FiftyOne's and Roboflow's
 
 
 class _Row(NamedTuple):
@@ -45,7 +46,7 @@ def _has_class_folders(folder: Listing) -> bool:
 def _may_hold_labels(table: Path) -> bool:
     """Kaggle's sample of a submission has made-up labels, and our own tables are no source's."""
     headings = {cell for _, rows in first_rows(table) for _, cells in rows[:1] for cell in cells}
-    ours = any(own <= headings for own in _HEADINGS_OF_OURS)
+    ours = any(own <= headings for own in _HEADINGS_OF_OURS) or reviews.is_review_table(table)
     return not ours and "submission" not in table.name.lower()
 
 
@@ -95,6 +96,30 @@ def _check_agreement(folder: Listing, rows: dict[str, _Row]) -> None:
             )
 
 
+def _labelled_by_folders(folder: Listing, hints: Hints) -> Listing:
+    """Labelling tools write folders that are no classes."""
+    labels = {str(entry.label) for _, entry in _with_roles(folder) if entry.label is not None}
+    for path in folder.passed_over if labels == {"data"} else ():
+        if path.name == "labels.json":
+            raise TuringError(
+                f"the labels seem to be in {path}, which is not read; export class folders or a "
+                "CSV table, or if all is one class, set data.layout=classes"
+            )
+    blank = set(filter(_NO_CLASS.fullmatch, labels)) - set(hints.classes)
+    if not blank or blank == labels:
+        return folder
+    if len(labels - blank) == 1 and not hints.classes:
+        raise TuringError(
+            f"{min(blank)} in {folder.root} may be a class, or hold pictures without a label; move "
+            f"it away, or keep it: {AS_THEY_ARE}"
+        )
+    splits = {
+        role: [entry._replace(label=None) if entry.label in blank else entry for entry in entries]
+        for role, entries in folder.splits.items()
+    }
+    return without_blanks(replace(folder, splits=splits))
+
+
 def _labelled_by_tables(folder: Listing, hints: Hints) -> Listing:
     tables = _tables_in(folder, hints)
     rows, splits = _rows_by_file(tables), defaultdict(list)
@@ -102,7 +127,7 @@ def _labelled_by_tables(folder: Listing, hints: Hints) -> Listing:
     only_of_tests = "train" in folder.splits and rows.keys().isdisjoint(trained)
     if not tables or only_of_tests or _has_class_folders(folder):
         _check_agreement(folder, rows)
-        return folder
+        return _labelled_by_folders(folder, hints)
     for role, entry in _with_roles(folder):
         row = rows.get(os.path.normpath(str(entry.item)), _Row(Path()))
         splits[row.role or role].append(entry._replace(label=row.label, group=row.group))

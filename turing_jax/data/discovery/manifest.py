@@ -16,6 +16,7 @@ from turing_jax.config import Config, fixed_size
 from turing_jax.data import cache
 from turing_jax.data.arrays import as_pixels, read_numpy
 from turing_jax.data.cache import decoded
+from turing_jax.data.classes import composed
 from turing_jax.data.discovery import files
 from turing_jax.data.images.colour import Levels, to_eight_bits, used_levels
 from turing_jax.data.images.decode import FileBytes, Header, header_of, read_header
@@ -50,6 +51,11 @@ class Entry(NamedTuple):
     group: str = ""
     header: Header | None = None  # once its file has been opened
     error: str = ""  # why it cannot be read, if that is known already
+
+    def folders(self) -> str:
+        """Those below its class's folder, or else all on its path, but for the splits' own."""
+        parts = [part for part in composed(self.name).split("/")[:-1] if not files.role_of(part)]
+        return "/".join(parts[parts.index(self.label) + 1 :] if self.label in parts else parts)
 
     def frames(self) -> list["Entry"]:
         """An entry for each picture in its file, or one with the error."""
@@ -179,6 +185,7 @@ class Listing:
             np.array(groups, str),
             sizes=sizes,
             patients=np.array([header.patient for header in headers], str),
+            folders=np.array([entry.folders() for entry in entries], str),
             root=root.parent if root and root.is_file() else root,
         )
 
@@ -234,7 +241,7 @@ def _in_folder(folder: Path) -> Iterator[Entry]:
         yield from Entry(path, path).frames()
     unreadable = list(filter(files.is_unreadable_picture, others))
     if not (path or unreadable or faults):
-        raise TuringError(f"{folder} holds no pictures")
+        raise files.no_pictures(folder, others)
     yield from (Entry(path, path) for path in unreadable)
     yield from (Entry(path, path, error=cause) for path, cause in faults.items())
     files.warn_of_unread(path for path in others if not files.is_unreadable_picture(path))

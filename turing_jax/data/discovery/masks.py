@@ -15,22 +15,26 @@ from turing_jax.errors import TuringError, some
 PathParts = tuple[str, ...]  # a picture's path below some folder
 
 _ENDING = re.compile(r"(?i)[_.-](masks?|gt|labels?|seg|segmentation)(_?[0-9]+)?$")
-_FOLDER = re.compile(r"(?i)(.*[_ -])?(masks?|gt|labels?|annotations?|segmentations?)")
+_FOLDER = re.compile(r"(?i)(?:(.*)[_ -])?(?:masks?|gt|labels?|annotations?|segmentations?)")
 _TRUTH = re.compile(r"(?i)(.*[_ -])?ground[_ -]?truths?")
-_IMAGES = re.compile(r"(?i)(.*[_ -])?(images?|imgs?)")
+_IMAGES = re.compile(r"(?i)(?:(.*)[_ -])?(?:images?|imgs?)")
 _NEARLY_ALL = 0.9  # of a mask's pixels, and of a folder's files
-_FEW_COLOURS, _LOOKED_AT = 8, 5
+_FEW_COLOURS, _BLACK, _LOOKED_AT = 8, 8, 5  # grey levels, the lightest of a background, and files
+_LOSSY, _NOISE = (".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".avif"), 0.25  # of the brightest
 
 _LEVELS_UP = 3  # from a picture's folder to the one that holds ground_truth/
 
 
-def _is_painted(path: Path) -> bool:
-    """Whether nearly all of it has one of a few colours."""
+def _look_like_masks(root: Path, pictures: list[PathParts]) -> bool:
+    """Whether they are painted in a few colours, and on black. A document's paper is white."""
     try:
-        grey = np.asarray(read_picture(path, least_side=64).convert("L"))
+        some_of = pictures[:: -(-len(pictures) // _LOOKED_AT)]
+        greys = [read_picture(root.joinpath(*each), least_side=64).convert("L") for each in some_of]
     except TuringError:
         return False
-    return np.sort(np.bincount(grey.ravel()))[-_FEW_COLOURS:].sum() >= _NEARLY_ALL * grey.size
+    counts = np.array([grey.histogram() for grey in greys])
+    painted = np.sort(counts)[:, -_FEW_COLOURS:].sum(1) >= _NEARLY_ALL * counts.sum(1)
+    return painted.all() and counts.argmax(1).min() <= _BLACK
 
 
 def unmasked_stem(stem: str) -> str:
@@ -47,40 +51,47 @@ def _stem(parts: PathParts) -> str:
 
 
 def masks_among(root: Path, pictures: list[PathParts]) -> set[PathParts]:
+    """A class may be called masks too, so both their names and their looks must say otherwise."""
     below, stems = defaultdict(list), defaultdict(set)
     for parts in pictures:
         stems[_stem(parts)].add(parts[:-1])
         for depth in range(1, len(parts)):
             below[parts[:depth]].append(parts)
-    found = {
+    of_images = {(*f[:-1], named[1]) for f in below if (named := _IMAGES.fullmatch(f[-1]))}
+
+    def has_pictures(folder: PathParts) -> bool:
+        """As train_masks has in train_images, crack_masks in crack, and masks by their names."""
+        if not (named := _FOLDER.fullmatch(folder[-1])):
+            return is_ground_truth(folder[-1])
+        homes = (stems[unmasked_stem(_stem(parts))] for parts in below[folder])
+        paired = [any(home[: len(folder)] != folder for home in each) for each in homes]
+        beside = (*folder[:-1], named[1])
+        mirrors = sum(paired) > _NEARLY_ALL * len(paired) and (not named[1] or beside in below)
+        return mirrors or beside in of_images
+
+    beside_their_own = [
         parts
         for parts in pictures
         if (stem := unmasked_stem(_stem(parts))) != _stem(parts) and parts[:-1] in stems[stem]
-    }
-    with_images = {folder[:-1] for folder in below if _IMAGES.fullmatch(folder[-1])}
-
-    def mirrors_others(folder: PathParts, inside: list[PathParts]) -> bool:
-        """A class may be called masks too, so both its names and its looks must say otherwise."""
-        homes = (stems[unmasked_stem(_stem(parts))] for parts in inside)
-        paired = [any(home[: len(folder)] != folder for home in each) for each in homes]
-        return sum(paired) > _NEARLY_ALL * len(paired) and all(
-            _is_painted(root.joinpath(*p)) for p in inside[:_LOOKED_AT]
-        )
-
-    for folder, inside in below.items():
-        named = _FOLDER.fullmatch(folder[-1])
-        if is_ground_truth(folder[-1]) or (
-            named and (folder[:-1] in with_images or mirrors_others(folder, inside))
-        ):
-            found.update(inside)
+    ]
+    suspects = [beside_their_own, *(inside for each, inside in below.items() if has_pictures(each))]
+    found = {parts for each in suspects if each and _look_like_masks(root, each) for parts in each}
+    for folder in filter(lambda each: is_ground_truth(each[-1]), below):
+        found.update(below[folder] if (*folder[:-1], "test") in below else ())  # MVTec's layout
     return found if len(found) < len(pictures) else set()
 
 
-def read_mask(path: Path | str) -> np.ndarray:
-    """True where it is brighter than half of its brightest, so that 1 and 255 mean the same."""
+def read_mask(path: Path | str, above: float | None = None) -> np.ndarray:
+    """True where it is not 0, or `above` a share of its brightest. Of a folder, the union."""
+    if (path := Path(path)).is_dir():
+        masks = [read_mask(each) for each in sorted(path.glob("[!.]*"))]
+        if len({mask.shape for mask in masks}) != 1:
+            raise TuringError(f"{path} holds no masks, or some of different sizes")
+        return np.any(masks, axis=0)
+    share = above or _NOISE * (path.suffix.lower() in _LOSSY)
 
     def marked(values: np.ndarray, _ranged: bool = False) -> np.ndarray:
-        return np.uint8(255) * (values > values.max() / 2)
+        return np.uint8(255) * (values > share * values.max())
 
     return marked(np.atleast_3d(np.asarray(read_picture(path, narrowed=marked))).max(-1)) > 0
 
@@ -108,8 +119,7 @@ def with_true_masks(defective: Samples) -> Samples:
 
     @functools.cache
     def masks_in(folder: Path, marked_by_name: bool) -> dict[str, Path]:
-        files = (path for path in sorted(folder.glob("[!.]*")) if path.is_file())
-        stems = ((unmasked_stem(path.stem), path) for path in files)
+        stems = ((unmasked_stem(path.stem), path) for path in sorted(folder.glob("[!.]*")))
         return {stem: path for stem, path in stems if stem != path.stem or not marked_by_name}
 
     def mask_of(path: Path) -> Path | None:

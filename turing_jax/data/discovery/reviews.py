@@ -8,7 +8,7 @@ from pathlib import Path
 from turing_jax.data.classes import composed
 from turing_jax.data.discovery.files import find_pictures
 from turing_jax.data.discovery.manifest import Entry, Listing
-from turing_jax.data.discovery.tables import check_length, first_rows, table_rows
+from turing_jax.data.discovery.tables import check_length, first_rows, plain_heading, table_rows
 from turing_jax.data.images.decode import file_and_frame
 from turing_jax.errors import TuringError
 from turing_jax.runtime.storage import sha256
@@ -30,21 +30,28 @@ def key_of(checksum: str, path: str) -> str:
     return checksum if frame is None else f"{checksum}[{frame}]"
 
 
-def _separator(table: Path) -> str | None:
-    headed = (each for each, rows in first_rows(table) if rows and {*COLUMNS} <= {*rows[0][1]})
-    return next(headed, None)
+def _header(table: Path) -> tuple[str, int] | None:
+    """The separator, and the number of the header's row."""
+    for separator, rows in first_rows(table):
+        for number, cells in rows:
+            if {*COLUMNS} <= set(map(plain_heading, cells)):
+                return separator, number
+    return None
 
 
 def is_review_table(path: Path) -> bool:
-    return path.is_file() and _separator(path) is not None
+    return path.is_file() and _header(path) is not None
 
 
 def read_rows(table: Path) -> tuple[list[str], dict[str, Row]]:
     """Return the header, and each picture's last row by its key. Users may have added columns."""
     check_length(table)
-    if (separator := _separator(table)) is None:
+    separator, start = _header(table) or (",", -1)
+    found = [row for row in table_rows(table, separator) if row[0] >= start]
+    if start < 0:  # only now, since a fault in reading is the better cause
         raise TuringError(f"{table} is no table of a review: it lacks {', '.join(COLUMNS)}")
-    (_, header), *body = table_rows(table, separator)
+    (_, header), *body = found
+    header = [plain if (plain := plain_heading(name)) in COLUMNS else name for name in header]
     rows = {}
     for number, cells in body:
         row = dict(zip(header, map(as_typed, cells + [""] * len(header)), strict=False))

@@ -135,7 +135,7 @@ class Columns(NamedTuple):
     classes: list[int]  # in place of a label: a column of 0 and 1 for each class
 
 
-def _plain(heading: str) -> str:
+def plain_heading(heading: str) -> str:
     return re.sub(r"[\s_-]", "", folded(heading))
 
 
@@ -152,10 +152,10 @@ def _naming_files(rows: list[Row], is_file: Callable[[str], object]) -> dict[int
 
 def _header(rows: list[Row], first_file: int, hints: Hints) -> Row | None:
     """Of the rows above the first file, the one that is most like a header, and no title."""
-    known = _KNOWN | {_plain(name) for name in hints.columns.values() if name}
+    known = _KNOWN | {plain_heading(name) for name in hints.columns.values() if name}
 
     def likeness(row: Row) -> tuple[int, ...]:
-        return len(known & set(map(_plain, row[1]))), sum(map(bool, row[1])), row[0]
+        return len(known & set(map(plain_heading, row[1]))), sum(map(bool, row[1])), row[0]
 
     above = [row for row in rows if row[0] < first_file and len(row[1]) > 1]
     return max(above, key=likeness, default=None)
@@ -168,9 +168,9 @@ def _choose(role: str, header: list[str]) -> str:
 
 def _named_places(table: Path, header: list[str], hints: Hints) -> dict[str, int]:
     """By the settings, which a saved model only offers; or else by the usual headings."""
-    plain, places = list(map(_plain, header)), {}
+    plain, places = list(map(plain_heading, header)), {}
     for role, usual in _HEADINGS.items():
-        wanted = _plain(hints.columns.get(role, ""))
+        wanted = plain_heading(hints.columns.get(role, ""))
         if wanted == _NO_COLUMN and role in ("split", "group"):
             continue
         if wanted and wanted not in plain and not hints.classes:
@@ -188,7 +188,7 @@ def _path_place(
     table: Path, header: list[str], body: list[list[str]], places: list[int], locator: Locator
 ) -> int:
     """Of the columns that look like files, the one whose files are there."""
-    places = [at for at in places if "mask" not in _plain(header[at])] or places
+    places = [at for at in places if "mask" not in plain_heading(header[at])] or places
     if len(places) > 1:
         found = {at: [locator.find(cells[at]) for cells in body] for at in places}
         there = [at for at in places if 2 * sum(map(bool, found[at])) > len(body)] or places[:1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import mimetypes
 import os
 import re
 import stat
@@ -26,6 +27,7 @@ from turing_jax.errors import missing_extra
 
 PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
 # These are TIFFs to Pillow, which would read only their thumbnail.
+NO_VIDEO = "video is not read; docs/inputs.md has a loop over a video's frames"
 RAW_ENDINGS = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw")
 FRAME = r"(?is)^(.*(?<!\.np[yz]))\[([0-9]+)\]$"
 
@@ -62,6 +64,10 @@ def file_and_frame(name: str) -> tuple[str, int | None]:
 
 def file_of(name: str | os.PathLike[str]) -> str:
     return file_and_frame(os.fspath(name))[0]
+
+
+def is_video(name: str) -> bool:
+    return (mimetypes.guess_type(name)[0] or "").startswith("video/")
 
 
 def open_file(source: str | FileBytes) -> BinaryIO:

@@ -12,10 +12,12 @@ from PIL import Image, UnidentifiedImageError
 from turing_jax.data.images import colour
 from turing_jax.data.images.decode import (
     BOMBS,
+    NO_VIDEO,
     PILLOW_FORMATS,
     FileBytes,
     Stored,
     file_and_frame,
+    is_video,
     of_file,
     of_picture,
     open_file,
@@ -194,6 +196,7 @@ def read_picture(
         return _shown(_stored(item, least_side, rules, on_open), rules, narrowed)
     except UnidentifiedImageError:
         cause = f"it is damaged, or none of {', '.join(PILLOW_FORMATS)}, HEIC, DICOM"
+        cause = NO_VIDEO if is_video(name_of(item)) else cause
     except BOMBS:
         cause = TOO_MANY_PIXELS
     except MemoryError:

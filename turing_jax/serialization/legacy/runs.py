@@ -15,8 +15,8 @@ from turing_jax.data.discovery.folders import Folder, class_then_split, guessed_
 from turing_jax.data.discovery.listing import without_blanks
 from turing_jax.data.discovery.manifest import Hints, Listing
 from turing_jax.data.discovery.tables import read_table
-from turing_jax.data.duplicates import near_copies
-from turing_jax.data.groups import contradicted, identified
+from turing_jax.data.duplicates import FARTHEST, near_copies
+from turing_jax.data.groups import related_by_name
 from turing_jax.data.images.decode import container_of, open_file
 from turing_jax.data.images.preprocess import picture_of
 from turing_jax.data.images.rules import Rules
@@ -30,6 +30,7 @@ from turing_jax.serialization.legacy.models import completed, rules_of
 
 _LAST = 7
 _MOST_SEARCHED_FOR_COPIES = 100_000  # up to format 6
+_SAVING_ERROR = 8  # in grey levels, over a few pixels
 
 
 def first_format(record: dict[str, Any]) -> int | None:
@@ -122,6 +123,29 @@ def _among_all_pairs(x: np.ndarray, labels: np.ndarray, farthest: float) -> np.n
     return np.arange(len(x)) if too_many else near_copies(x, labels, farthest, all_pairs=True)
 
 
+def _identified(parts: Parts, search: Any) -> tuple[Samples, np.ndarray]:
+    """From format 4 on, look-alikes under two labels were set aside if their greys agreed."""
+    from scipy.ndimage import uniform_filter
+
+    def same(a: Any, b: Any) -> bool:
+        difference = np.subtract(*pool.images[[a, b]], dtype=np.float32).mean(-1)
+        window = max(1, min(difference.shape) // 24)
+        return abs(uniform_filter(difference, window)).max() <= _SAVING_ERROR
+
+    pool, labels = parts.pool, parts.pool.labels
+    rows = firsts(alike := grouped_by(pool.hashes.tolist()))
+    for view in pool.sketches[rows].swapaxes(0, 1):
+        near = np.arange(len(pool))
+        near[rows] = rows[search(view, labels[rows], FARTHEST)]
+        alike = merged(alike, near)
+    copies, twice = grouped_by(zip(alike.tolist(), labels.tolist(), strict=True)), []
+    for cluster in np.unique(alike[labels != labels[alike]]):
+        rows = np.flatnonzero(alike == cluster)
+        twice += [a for a in rows if any(same(a, b) for b in rows[labels[rows] != labels[a]])]
+    groups = merged(copies, *map(grouped_by, [pool.groups.tolist(), *related_by_name(pool)]))
+    return pool.replace(copies=copies, groups=groups), np.isin(copies, copies[twice])
+
+
 class _Splitter(Splitter):
     """Each method says up to which format it differed from today's."""
 
@@ -132,11 +156,10 @@ class _Splitter(Splitter):
 
     def identify(self) -> tuple[Samples, np.ndarray]:
         parts, count = self.parts, len(self.parts.pool)
-        if parts.published or self.version == 7:
+        if parts.published:
             return super().identify()
         if self.version >= 4:
-            pool, alike = identified(parts.pool, parts.reader, parts.grouper, _among_all_pairs)
-            return pool, contradicted(pool, alike)
+            return _identified(parts, near_copies if self.version == _LAST else _among_all_pairs)
         copies = groups = np.arange(count)
         if self.version == 3:
             labelled = [each for each in (parts.train, parts.val, parts.test) if each]
@@ -167,6 +190,9 @@ def dataset_by_format(config: Config, source: Source | Listing | None, version: 
     elif version <= 3 and isinstance(source, Listing):
         given = replace(source, survey=None)  # which was made by today's rules
     parts = read_parts(config, given, rules=Rules(**rules_of(version)))
+    if version <= 3 and parts.guessed_groups:  # these knew only the groups that were named
+        parts = read_parts(override(config, {"data.groups": ".*"}), given, parts.reader)
+    parts = replace(parts, guessed_groups="")
     if version <= 2:
         parts = replace(parts, ordinary=parts.ordinary.select(slice(0)))
     return dataset_of(parts, kind_of(config).split(_Splitter(parts, version)))
