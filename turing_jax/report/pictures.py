@@ -54,7 +54,7 @@ def overlaid(picture: Image.Image, heat: np.ndarray, boxes: Iterable[Sequence[in
 
 
 class Doubtful(NamedTuple):
-    """A training image that was set aside, or whose left-out prediction contradicts its label."""
+    """A training image that is odd, or whose left-out prediction contradicts its label."""
 
     path: str
     label: ClassName

@@ -70,7 +70,7 @@ def blocks_of(x: np.ndarray, centre: np.ndarray) -> np.ndarray:
 
 class Doubt(NamedTuple):
     label: str
-    prediction: str  # had it not been trained on; "" if it was set aside
+    prediction: str  # had it not been trained on; "" if there is another reason
     reason: str
 
 
@@ -202,7 +202,7 @@ class ReviewQueue:
         about = {"key": item.key, "name": item.path, "nearest": nearest}
         if item.doubt:
             label, prediction, reason = item.doubt
-            remark = f"looks like {prediction}" if prediction else f"set aside: {reason}"
+            remark = f"looks like {prediction}" if prediction else reason
             return about | {"label": label, "remark": remark, "guesses": []}
         ranks = range(1, 1 + min(_GUESSES, len(self.model.class_names)))
         guesses = [
