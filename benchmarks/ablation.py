@@ -31,7 +31,7 @@ from turing_jax.heads.scorer import Scored
 from turing_jax.report.tables import Table, as_markdown
 from turing_jax.runtime.process import Parser, run_command, tune
 
-_BASE, _UNCLIPPED = "as it is", "without clipping"
+_BASE, _CLIPPED = "as it is", "with clipping"
 _ALL_CALIBRATE, _ALL_TRAIN = "outliers set thresholds too", "one class learns its outliers"
 _ONE_THRESHOLD, _DROPPING = "no class has its own threshold", "a classifier drops its outliers"
 _RELIEF, _TAIL, _GATES = "with a relief", "with a restored tail", "with fitted gates"
@@ -78,18 +78,17 @@ _PATCHES = {
     "without remoteness": _without_term(1),
     "without isolation": _without_term(2),
     "without the early exits": mock.patch.object(fused, "combine", lambda each: each[:, -1]),
-    _UNCLIPPED: mock.patch.object(fused, "winsorize", lambda x: x.astype(float)),
     _ALL_CALIBRATE: mock.patch.object(Scored, "without_outliers", lambda held, *_: held),
     _ALL_TRAIN: mock.patch.object(
         kernel.SolvedExits, "outliers", lambda _, __, labels, ___: np.zeros(len(labels), bool)
     ),
     _ONE_THRESHOLD: mock.patch.object(fused, "class_margins", lambda *each: np.zeros(each[3])),
 }
-_VARIANTS = (_BASE, *_PATCHES, _DROPPING, _RELIEF, _TAIL, _GATES)
+_VARIANTS = (_BASE, *_PATCHES, _DROPPING, _CLIPPED, _RELIEF, _TAIL, _GATES)
 
 
 def _judged(bench: Bench, dataset: Dataset, variant: str, images: Set) -> Batch:
-    with _PATCHES.get(variant, contextlib.nullcontext()):
+    with (_PATCHES | {_CLIPPED: other_layers.clipping()}).get(variant, contextlib.nullcontext()):
         scorer, held = bench.solve(replace(dataset, exclusions=(outliers := ExclusionLog())))
         fair = held.without_outliers(ExclusionLog(), "")
         if variant == _DROPPING:
@@ -130,7 +129,7 @@ def measure(case: Case, seed: int) -> dict[str, np.ndarray]:
         auroc = metrics.detection(*scores[:2])["auroc"]
         figures[:6] = right.mean(), auroc, *(each.mean() for each in flagged)
     spoilt = _with_junk(train, sets.junk)
-    for figures, *_, flagged in trials(spoilt, _BASE, _UNCLIPPED, _ALL_CALIBRATE, _DROPPING, _TAIL):
+    for figures, *_, flagged in trials(spoilt, _BASE, _CLIPPED, _ALL_CALIBRATE, _DROPPING, _TAIL):
         figures[6] = flagged[1].mean()
     own = train.labels == (one := classes[seed % len(classes)])
     rare = train.select(~own | (np.cumsum(own) <= _RARE))
@@ -138,7 +137,7 @@ def measure(case: Case, seed: int) -> dict[str, np.ndarray]:
         counted = right & (test.labels == one)
         figures[7] = flagged[0][counted].sum() / max(1, counted.sum())
     spoilt = _with_junk(train.select(own), sets.junk._replace(labels=0 * sets.junk.labels + one))
-    for figures, *_, flagged in trials(spoilt, _BASE, _UNCLIPPED, _ALL_TRAIN):
+    for figures, *_, flagged in trials(spoilt, _BASE, _CLIPPED, _ALL_TRAIN):
         figures[8] = flagged[3].mean()
     return found
 

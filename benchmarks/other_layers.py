@@ -1,8 +1,11 @@
 """Layers that the verdict could have and does not, for benchmarks/ablation.py to measure."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -13,6 +16,7 @@ from turing_jax.calibration import conformal, fused
 from turing_jax.calibration.verdict import SCORE
 from turing_jax.data.splits import Dataset
 from turing_jax.grouping import firsts, group_sizes
+from turing_jax.heads import kernel
 from turing_jax.heads.forward import gathered
 from turing_jax.heads.scorer import Scored, Scorer
 from turing_jax.models.state import Arrays
@@ -24,6 +28,28 @@ _HARMLESS: tuple[Change, ...] = (
     lambda p: p.resize([round(0.9 * n) for n in p.size]).resize(p.size, Image.Resampling.BILINEAR),
 )
 _RUINOUS = partial(noisy, levels=30), partial(blurred, radius=3.5), partial(exposed, factor=0.1)
+
+
+def clipped(values: np.ndarray) -> np.ndarray:
+    """To within three interquartile ranges of the quartiles, column by column."""
+    low, high = np.quantile(values, [0.25, 0.75], axis=0)
+    return values.clip(low - 3 * (high - low), high + 3 * (high - low))
+
+
+@contextlib.contextmanager
+def clipping() -> Iterator[None]:
+    """The mix and the scales are fitted on clipped values."""
+    mix, fit_scales = kernel._mix, fused.fit_scales
+
+    def scales_of(evidence: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scales, left_out = fit_scales(clipped(evidence), groups)
+        return scales, (left_out + (evidence - clipped(evidence)) / scales[1]).astype(np.float32)
+
+    with (
+        mock.patch.object(kernel, "_mix", lambda terms, classes: mix(clipped(terms), classes)),
+        mock.patch.object(fused, "fit_scales", scales_of),
+    ):
+        yield
 
 
 def fitted_gates(bench: Bench, dataset: Dataset) -> np.ndarray:
@@ -42,7 +68,7 @@ def fitted_gates(bench: Bench, dataset: Dataset) -> np.ndarray:
         return judged(scorer, copies)["evidence"][:, :-1]
 
     ordinary = fused.fit_scales(held.head.raw_evidence, held.samples.groups)[1][:, :-1]
-    usual = np.quantile(fused.winsorize(ordinary), 0.99, axis=0)
+    usual = np.quantile(clipped(ordinary), 0.99, axis=0)
     calm = np.max([usual, *(np.quantile(early(each), 0.9, axis=0) for each in _HARMLESS)], axis=0)
     gates = calm + 1.25
     for least in (np.quantile(early(each), 0.1, axis=0) for each in _RUINOUS):
@@ -65,9 +91,9 @@ def add_relief(scorer: Scorer, held: Scored) -> None:
         return ranked[-np.clip(math.floor(rate * (len(ranked) + 1)), 1, len(ranked))]
 
     def excess(values: np.ndarray, rate: float) -> np.ndarray:
-        means = np.bincount(labels, fused.winsorize(values)) / np.bincount(labels)
+        means = np.bincount(labels, clipped(values)) / np.bincount(labels)
         members = [labels == each for each in range(classes)]
-        tails = [bound(fused.winsorize(values[rows]), groups[rows], rate) for rows in members]
+        tails = [bound(clipped(values[rows]), groups[rows], rate) for rows in members]
         own = np.maximum(tails, means + bound(values - means[labels], groups, rate))
         return own - bound(values, groups, _RATE)
 

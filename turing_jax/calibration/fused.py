@@ -20,7 +20,6 @@ Evidence = Float[Array, "batch sources"]
 # Evidence is a logarithm. What moves it by less is rounding, such as that of float16.
 _LEAST_SPREAD = 1e-3
 UNWATCHED = 1e15  # as a source's spread, this silences it
-_FAR_FENCE = 3  # Tukey's, in interquartile ranges
 
 CLASS_ALLOWANCE = 3  # a class is flagged at no more than this many times the rate
 _MARGIN_FROM = 2  # times the rate; short of the allowance, since new images vary around it
@@ -32,20 +31,13 @@ def gather(distances: list[Array], head_energy: Array) -> Evidence:
     return jnp.stack([*(jnp.log(distance + 1e-6) for distance in distances), head_energy], axis=1)
 
 
-def winsorize(values: np.ndarray) -> np.ndarray:
-    """Hold each column to near its quartiles, so that a few rows cannot move its moments."""
-    low, high = np.quantile(values, [0.25, 0.75], axis=0)
-    margin = _FAR_FENCE * (high - low)
-    return values.astype(np.float64).clip(low - margin, high + margin)
-
-
 def fit_scales(evidence: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each source's mean and deviation, and the evidence standardised by the other groups.
 
     Each group weighs 1. An early source that never varied is not watched.
     """
     group, sizes = group_sizes(groups)
-    values, count = winsorize(evidence), len(sizes)
+    values, count = evidence.astype(np.float64), len(sizes)
     moments = np.zeros((count, 2, evidence.shape[1]))
     np.add.at(moments, group, np.stack([values, values**2], axis=1) / sizes[group, None, None])
 
@@ -101,10 +93,10 @@ def class_margins(
     def bound(values: np.ndarray, rate: float) -> float:
         return np.quantile(conformal.group_quantiles(values, groups), 1 - min(rate, 1))
 
-    means = class_means(clipped := winsorize(scores))
-    squares = np.square(clipped - means[prediction])
+    means = class_means(scores)
+    squares = np.square(within := scores - means[prediction])
     widths = np.sqrt(class_means(squares) / (squares.mean() + 1e-12)).clip(1)
-    within, above = scores - means[prediction], means - bound(scores, rate)
+    above = means - bound(scores, rate)
     least, whole = (above + widths * bound(within, each) for each in (_MARGIN_FROM * rate, rate))
     margins = np.minimum(_EASING * least, whole).clip(0) * (counts / FEWEST_FOR_A_CLASS).clip(0, 1)
     return margins * (classes > 1)

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from turing_jax.calibration import fused, outliers
+from turing_jax.calibration import outliers
 from turing_jax.calibration.verdict import SCORE, Constants, HeadOutputs
 from turing_jax.data.groups import check_subfolders
 from turing_jax.data.samples import Images, Samples
@@ -115,6 +115,11 @@ def _loss(means: Any, labels: np.ndarray) -> float:
     )
 
 
+def _mix(terms: np.ndarray, classes: int) -> np.ndarray:
+    """With one class, the mean says nothing that the variance does not."""
+    return _TERM_WEIGHTS * [classes > 1, 1, 1] / (terms.std(0) + 1e-6)
+
+
 class SolvedExits(nnx.Module):
     array_keys = stored_as("depths", "head")
 
@@ -206,9 +211,7 @@ class SolvedExits(nnx.Module):
                 yield rows, _Raw(mean, *(column[rows] for column in raw[1:]))
 
         terms = np.concatenate([self._terms(piece)[1] for _, piece in pieces()])
-        # With one class the mean says nothing that the variance does not.
-        weights = _TERM_WEIGHTS * [self.classes > 1, 1, 1]
-        self.head.put(mix=weights / (fused.winsorize(terms).std(0) + 1e-6))
+        self.head.put(mix=_mix(terms, self.classes))
         found = []
         for rows, piece in pieces():
             (evidence, raw.mean[rows], prediction), remoteness = self._outputs(piece)

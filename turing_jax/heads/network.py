@@ -259,6 +259,7 @@ class Network(Head):
         held = self.score(calibrating, calibrating.images, size)
         if calibrating.sketches is not None:  # a published set is taken as it is
             held = held.without_outliers(dataset.exclusions, "hold-out")
+            tuned = tuned if few else tuned.without_outliers(dataset.exclusions, "hold-out")
         self.calibrate(
             fitting,
             held,
