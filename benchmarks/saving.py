@@ -58,14 +58,18 @@ def check(kills: int, scratch: Path, rows: int = 100) -> Counter[str]:
     line, folder = [sys.executable, "-c", _SAVER, f"{scratch}/new"], scratch / "try" / "model"
 
     def save(number: signal.Signals | None = None) -> int:
+        """Return its exit status. One that is left alone says how long a save takes."""
+        nonlocal took
         assert saver.stdout
         print(folder, file=saver.stdin, flush=True)
-        child = int(saver.stdout.readline())
+        child, start = int(saver.stdout.readline()), time.perf_counter()
         if number:
             time.sleep(random.uniform(0, took))
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child, number)
-        return int(saver.stdout.readline())
+        status = int(saver.stdout.readline())
+        took = took if status else time.perf_counter() - start
+        return status
 
     with subprocess.Popen(line, text=True, **pipes) as saver:
         while found["SIGTERM"] + found["SIGKILL"] < kills:
@@ -73,14 +77,13 @@ def check(kills: int, scratch: Path, rows: int = 100) -> Counter[str]:
             older.save(folder)
             old.save(folder)
             number = signal.SIGTERM if found["SIGTERM"] < kills // 2 else signal.SIGKILL
-            if not took:
-                start = time.perf_counter()
-                took = save() or time.perf_counter() - start
-            elif save(number):
-                between = ids(folder)
+            if status := save(number if took else None):
+                between, reference = ids(folder), took
                 found.update([number.name, "after the switch" if new.id in between else "before"])
                 whole = old.id in between and save() == 0 and ids(folder) == [new.id, old.id]
-                found["faults"] += not whole or bool(leftovers(folder))
+                stopped = status in (-number, 128 + number)
+                found["faults"] += not (stopped and whole) or bool(leftovers(folder))
+                took = reference
     return found
 
 
@@ -88,7 +91,7 @@ def main() -> None:
     parser = Parser("benchmarks.saving", __doc__)
     parser.add_argument("--kills", type=int, default=200)
     with tempfile.TemporaryDirectory() as scratch:
-        print(dict(check(parser.parse_args().kills, Path(scratch), rows=2000)))
+        print(dict(check(parser.parse_args().kills, Path(scratch), rows=500)))
 
 
 if __name__ == "__main__":
