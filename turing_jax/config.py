@@ -96,7 +96,7 @@ _DEFAULTS: dict[str, Any] = {
         "log_odds": True,
     },
     "solved": {"ridge": 0.03, "exact_up_to": 4000},
-    "inspect": {"points": 2048, "tile": 448, "ignore": ""},
+    "inspect": {"points": 2048, "tile": 448, "ignore": "", "region": "", "turns": "auto"},
     "ensemble": {"size": 5, "members": ""},
     "data": {
         "name": "cifar10",
@@ -163,6 +163,7 @@ _CHOICES = {
     "exits.last_head": ("gp", "linear"),
     "train.optimizer": ("sgd", "adam"),
     "train.schedule": ("steps", "linear", "cosine"),
+    "inspect.turns": ("auto", "yes", "no"),
     "train.feed": ("auto", "device", "stream"),
 }
 

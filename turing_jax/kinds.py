@@ -13,8 +13,26 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from turing_jax.config import PATCHES, PRETRAINED, SOLVED, Config, fixed_size, validate
-from turing_jax.data.classes import class_indices, of_a_classifier, spelt_any_way
+from turing_jax.calibration.inspection import FEWEST_GROUPS
+from turing_jax.config import (
+    PATCHES,
+    PRETRAINED,
+    SOLVED,
+    Config,
+    fixed_size,
+    numbers,
+    override,
+    validate,
+)
+from turing_jax.data.classes import (
+    DEFECTIVE,
+    class_indices,
+    folded,
+    is_good,
+    natural_order,
+    of_a_classifier,
+    spelt_any_way,
+)
 from turing_jax.data.datasets import is_openood, openood
 from turing_jax.data.discovery.manifest import Listing, Survey
 from turing_jax.data.discovery.masks import with_true_masks
@@ -41,7 +59,7 @@ from turing_jax.runtime.storage import local_path
 Splits = dict[str, Samples]
 TrainNetwork = Callable[[], tuple[Method, Description]]
 
-_MOST_CLASSES = 10_000
+_MOST_CLASSES, _MOST_PRODUCTS = 10_000, 50
 _MOST_SHRINKING = 3  # for inspection; a larger picture goes into tiles
 
 
@@ -61,8 +79,9 @@ class Kind:
         most = self.largest_side
         if math.prod(fixed_size(config) or (config.data.image_size,) * 2) > most**2:
             raise TuringError(f"data.image_size must have at most {most}x{most} pixels")
-        if config.inspect.ignore and "inspect" not in self.spec_sections:
-            raise TuringError("inspect.ignore needs --config=inspect")
+        for name in ("inspect.ignore", "inspect.region"):
+            if config[name] and "inspect" not in self.spec_sections:
+                raise TuringError(f"{name} needs --config=inspect")
 
     def check_class_count(self, count: int, config: Config) -> None:
         if count not in self.classes:
@@ -103,8 +122,12 @@ class Kind:
         """For each of some new labels, the saved model's class that it stands for."""
         return spelt_any_way(labels, classes)
 
-    def defects_among(self, samples: Samples, good_class: str) -> np.ndarray:
-        """The added samples that it must not learn."""
+    def products_in(self, train: Samples) -> tuple[str, ...]:
+        """Those that the first source's labels name, if these are no classes."""
+        return ()
+
+    def defects_among(self, samples: Samples, good_class: Any) -> np.ndarray:
+        """The samples that it learns as known defects."""
         return np.zeros(len(samples), bool)
 
     def split(self, splitter: Splitter) -> Split:
@@ -197,21 +220,55 @@ class Inspection(FrozenFeatures):
                 f"method={config.method} needs a ViT as its backbone, not {config.model.backbone}"
             )
 
-    def check_class_count(self, count: int, config: Config) -> None:
-        if count != 1:
+    def check_labels(self, listing: Listing, config: Config) -> None:
+        self._check_products({str(entry.label) for entry in listing.splits["train"]})
+
+    def _check_products(self, labels: set[str]) -> None:
+        if len(labels) > 1 and any(is_good(name) or folded(name) == DEFECTIVE for name in labels):
             raise TuringError(
-                f"inspection learns from good pictures alone, and {config.data.name} has "
-                f"{count} classes; give the good ones' folder, or put them in train/good/ and "
-                "others in test/"
+                f"inspection learns from good pictures alone, and this source has {len(labels)} "
+                "classes; give the good ones' folder, and the defects with --add or in test/"
             )
+        if len(labels) > _MOST_PRODUCTS:
+            raise TuringError(f"a model takes at most {_MOST_PRODUCTS} products, not {len(labels)}")
+
+    def products_in(self, train: Samples) -> tuple[str, ...]:
+        self._check_products(labels := set(map(str, train.labels.tolist())))
+        return tuple(sorted(labels, key=natural_order)) if len(labels) > 1 else ()
+
+    def defects_among(self, samples: Samples, good_class: Any) -> np.ndarray:
+        return samples.labels != good_class
+
+    def check_sizes(self, dataset: Dataset, config: Config) -> None:
+        super().check_sizes(dataset, config)
+        good = dataset.train + dataset.holdout
+        for name in dataset.products:
+            if len(set(good.groups[(good.products == name) & ~good.train_only])) < FEWEST_GROUPS:
+                raise TuringError(
+                    f"the product {name} needs {FEWEST_GROUPS} distinct good pictures"
+                )
 
     def side(self, config: Config, survey: Survey, patch: int) -> int:
         shrunk = np.median(survey.sizes.prod(1)) ** 0.5 / _MOST_SHRINKING
         patches = int(np.clip(shrunk, config.inspect.tile, self.largest_side) // patch)
         return config.data.image_size or patch * patches
 
-    def defects_among(self, samples: Samples, good_class: str) -> np.ndarray:
-        return (samples.reviewed | samples.train_only) & (samples.labels != good_class)
+    def reader(self, config: Config, survey: Survey, rules: Rules, listed: bool) -> Pictures:
+        if not (region := numbers(config, "inspect.region", int)):
+            return super().reader(config, survey, rules, listed)
+        height, width = np.median(survey.sizes, axis=0).astype(int).tolist()
+        left, top, right, bottom = region if len(region) == 4 else (0, 0, 0, 0)
+        if not (0 <= left < right <= width and 0 <= top < bottom <= height):
+            raise TuringError(
+                f"inspect.region must be left,top,right,bottom in pictures of {width}x{height}"
+            )
+        # By default at the scale of the whole picture, so that the time falls with the area.
+        shares, patch = np.divide(region, (width, height) * 2), backbone_of(config).patch
+        scaled = self.side(config, survey, patch) * np.prod(shares[2:] - shares[:2]) ** 0.5
+        side = config.data.image_size or patch * max(2, round(scaled / patch))
+        survey = survey._replace(sizes=np.array([[bottom - top, right - left]]))
+        reader = super().reader(override(config, {"data.image_size": side}), survey, rules, listed)
+        return replace(reader, region=tuple(shares.tolist()))
 
     def with_truth(self, part: OodPart) -> OodPart:
         return part if part.change else replace(part, samples=with_true_masks(part.samples))
@@ -232,9 +289,7 @@ class Inspection(FrozenFeatures):
         return np.array(names)[flagged.astype(int)]
 
     def metrics(self, model: Any, test: Judged, strays: dict[str, Judged]) -> dict[str, Any]:
-        return {
-            "inspection": inspected(model.scorer.verdict, model.description.reader, test, strays)
-        }
+        return {"inspection": inspected(model.scorer.verdict, model.description, test, strays)}
 
 
 class TrainedNetwork(Kind):

@@ -102,13 +102,25 @@ def test_groups_of_subfolders_survive_new_labels_and_new_folders(tmp_path):
     assert len(set(read("pets", "r.csv", **{"data.groups": r"pet\d+"}).train.groups)) == 22
 
 
-def test_inspection_learns_what_was_reviewed_as_ok_and_no_defect(tmp_path):
+def test_inspection_learns_what_was_reviewed_as_ok_and_the_rest_as_defects(tmp_path):
     saved(tmp_path / "line", [f"{at}.png" for at in range(6)])
     saved(tmp_path, ["a.png", "b.png"], 10)
     review(tmp_path / "r.csv", {"a.png": "ok", "b.png": "defective", "line/0.png": "crack"})
     dataset = read("line", "r.csv", "inspect")
     assert labels_in(dataset) == dict.fromkeys([f"{n}.png" for n in (*"12345", "../a")], "line")
-    assert dataset.exclusions.counts() == {"training": {"defective": 2}}
+    assert set(dataset.defects.names) == {"0.png", "../b.png"} and not dataset.exclusions
+
+
+def test_an_added_flat_folder_must_say_whether_its_parts_are_good(tmp_path):
+    saved(
+        tmp_path,
+        [*(f"line/{at}.png" for at in range(6)), "k/defective/0.png", "ok/0.png", "new/0.png"],
+    )
+    for added, good, defective in (("k/defective", 6, 1), ("k", 6, 1), ("ok", 7, 0)):
+        dataset = read("line", added, "inspect")
+        assert (len(dataset.train), len(dataset.defects)) == (good, defective)
+    with pytest.raises(TuringError, match="good or defective"):
+        read("line", "new", "inspect")
 
 
 def test_what_cannot_be_added_is_named(pets, tmp_path):

@@ -196,4 +196,6 @@ def test_scalar_tensors_and_generators_are_taken_as_lists_are(small_vit, tmp_pat
 def test_a_video_is_named_as_one(tiny_run, tmp_path):
     Path("clip.mp4").write_bytes(b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom" + bytes(99))
     errors = turing_jax.load(tiny_run).predict(["clip.mp4", tmp_path]).error
-    assert len(errors) == 2 and all("video is not read; docs/inputs.md" in each for each in errors)
+    assert len(errors) == 2 and all(
+        "video is not read; docs/inspection.md" in each for each in errors
+    )

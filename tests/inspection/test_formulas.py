@@ -1,14 +1,19 @@
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import stats
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+from turing_jax.calibration.inspection import STEPS, thresholds_from
+from turing_jax.calibration.verdict import Constants
 from turing_jax.data.images.preprocess import Preprocessing
+from turing_jax.heads import known_defects
+from turing_jax.heads.coreset import Coreset, log_gaps
 from turing_jax.heads.defect_maps import PixelCounts, boxes, enlarged, marked
 from turing_jax.heads.encoders import Tiling
-from turing_jax.heads.patches import Coreset, log_gaps
 
 PICTURES = np.random.default_rng(0).normal(size=(12, 30, 4)).astype(np.float32)
 GROUPS = np.arange(12) // 2
@@ -45,7 +50,7 @@ def test_no_picture_meets_the_patches_of_its_own_group():
 
 
 def test_a_rare_look_keeps_its_points_however_many_pictures_follow(monkeypatch):
-    monkeypatch.setattr("turing_jax.heads.patches._CANDIDATES_AT_ONCE", 300)
+    monkeypatch.setattr("turing_jax.heads.coreset._CANDIDATES_AT_ONCE", 300)
 
     def read(row):
         return np.random.default_rng(row).normal(9 * (row < 10), 1, (30, 4)).astype(np.float32)
@@ -114,3 +119,43 @@ def test_pixel_figures_are_scikit_learns():
     found, flat = pixel_metrics(heats, truths), (truths.ravel(), heats.ravel())
     assert found["auroc"] == pytest.approx(roc_auc_score(*flat), abs=1e-4)
     assert found["average_precision"] == pytest.approx(average_precision_score(*flat), abs=1e-3)
+
+
+@pytest.mark.parametrize("count", [5, 16, 32])
+def test_few_scores_give_students_prediction_limit(count):
+    scores = np.random.default_rng(count).normal(size=count)
+    limit = stats.t(count - 1, scores.mean(), scores.std(ddof=1) * (1 + 1 / count) ** 0.5)
+    np.testing.assert_allclose(
+        thresholds_from(scores), limit.isf(np.arange(1, STEPS) / STEPS), atol=1e-6
+    )
+
+
+def test_more_scores_pass_into_their_ranks_without_a_jump():
+    scores = np.random.default_rng(0).exponential(size=99)
+    found = thresholds_from(scores)
+    assert [found[at - 1] for at in (100, 499, 500)] == np.sort(scores)[[-1, -4, -5]].tolist()
+    assert (np.diff(found) <= 0).all() and found[0] > found[50] > scores.max()
+    even = [stats.expon.ppf(np.arange(1, n + 1) / (n + 1)) for n in range(30, 90)]
+    assert abs(np.diff([thresholds_from(each)[499] for each in even])).max() < 0.3
+
+
+def test_known_defects_raise_a_patch_as_scikit_learns_regression_without_its_group_would():
+    gaps, every = np.random.default_rng(1).normal(size=(12, 30)), np.ones(30, bool)
+    peaks = [
+        known_defects.Peaks.of(0, g, x, every, 20) for g, x in zip(gaps, PICTURES, strict=True)
+    ]
+    regression, left_out = known_defects.learn(peaks, 8, GROUPS, 2.0, {})
+
+    def expected(row, trained):
+        x = [PICTURES[at][np.argsort(-gaps[at])[: 20 if at < 8 else 5]] for at in trained]
+        y = np.repeat(np.array(trained) >= 8, list(map(len, x)))
+        fitted = KernelRidge(alpha=0.3, kernel="rbf", gamma=0.5).fit(np.concatenate(x), 1.0 * y)
+        return gaps[row] + 2 * fitted.predict(PICTURES[row]) * (
+            gaps[row] >= np.sort(gaps[row])[-20]
+        )
+
+    for row in (0, 9):
+        others = np.flatnonzero(GROUPS[row] != GROUPS)
+        np.testing.assert_allclose(left_out[row].of_patches, expected(row, others), atol=1e-4)
+    found = known_defects.raised(regression, PICTURES[9], np.float32(gaps[[9]]), Constants())
+    np.testing.assert_allclose(found[0], expected(9, range(12)), atol=1e-4)

@@ -64,11 +64,11 @@ def test_too_few_pictures_give_maps_and_no_verdict(pictures, small_vit):
 
 
 @pytest.mark.slow
-def test_sixteen_deep_grey_pictures_keep_the_lowest_rate_that_they_can(small_vit):
+def test_sixteen_deep_grey_pictures_take_any_rate(small_vit):
     deep = [np.uint16(each[..., 0]) * 16 for each in textures(17)]
-    with pytest.warns(UserWarning, match="the rate is 5.9%"):
-        model = fit(deep[:16], small_vit)
-        found = model.predict([blotted(deep[16], 20, 60, 100)], maps=True)
+    model = fit(deep[:16], small_vit)
+    found = model.predict([blotted(deep[16], 20, 60, 100)], 0.01, maps=True)
+    assert model.false_alarm_rate == 0.05
     assert found.flagged[0] and off_the_peak(found.maps[0], 20, 60) == 0
 
 

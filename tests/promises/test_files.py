@@ -126,7 +126,7 @@ def test_a_release_with_other_constants_leaves_stored_verdicts_alone(
         ROOT / "tests/fixtures/inspect_v5": noise(3, (42, 70, 3)),
     }
     before = [turing_jax.load(path).predict(x) for path, x in given.items()]
-    others = 0.2, 1.0, 1.0, (0.5,), 2, 1, (1, 1), 99, 1.0, 0.5, 2, 3, 0.0, 1.0
+    others = 0.2, 1.0, 1.0, (0.5,), 2, 1, (1, 1), 99, 1.0, 0.5, 2, 3, 0.0, 1.0, 2, 2, 3, 9.0
     monkeypatch.setattr(Constants.__new__, "__defaults__", others)
     assert Constants().slope == 1
     for (path, x), expected in zip(given.items(), before, strict=True):

@@ -23,10 +23,10 @@ _FIRST_SHARE = 0.2  # of the images, in `acceptance`'s first test
 _ADVICE = "`turing calibrate` takes more"
 
 
-def p_values(calibration: Float[Array, " held"], scores: Float[Array, " batch"]) -> Array:
+def p_values(calibration: Float[Array, "#batch held"], scores: Float[Array, " batch"]) -> Array:
     """(1 + calibration scores at least as high) / (1 + their number)."""
-    higher = jnp.where(calibration[None] >= scores[:, None], 1.0, 0.0).sum(-1)
-    return (1 + higher) / (1 + len(calibration))
+    higher = jnp.where(calibration >= scores[:, None], 1.0, 0.0).sum(-1)
+    return (1 + higher) / (1 + calibration.shape[1])
 
 
 def group_quantiles(scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -55,14 +55,15 @@ def raised_rate(held: int, usual: float) -> str | None:
     )
 
 
+def fewest_for(name: str, rate: float) -> int:
+    """The fewest calibration images whose ranks can keep a rate."""
+    _check(name, rate)
+    return math.ceil(1 / rate - 1e-9) - 1
+
+
 def shortfall(held: int, false_alarm_rate: float) -> str | None:
     """Say why `held` calibration images cannot flag anything at this rate, if they cannot."""
-    if not 0 < false_alarm_rate < 1:
-        raise TuringError(
-            f"the false-alarm rate must be above 0 and below 1, not {false_alarm_rate}"
-        )
-    needed = math.ceil(1 / false_alarm_rate - 1e-9) - 1
-    if held >= needed:
+    if held >= (needed := fewest_for("false-alarm rate", false_alarm_rate)):
         return None
     return (
         f"the hold-out is too small for a false-alarm rate of {false_alarm_rate:g}: that needs "

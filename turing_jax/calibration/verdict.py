@@ -32,6 +32,7 @@ from turing_jax.runtime.tables import selected
 SCORE = "score/"
 HEAD_OUTPUTS = ("raw_evidence", "class_logits", "prediction")
 RAW_MAP, MAP = "raw_map", "map"  # the last source's evidence at each patch; and standardised
+PRODUCT = "product"  # of several, the number of the one that an inspected picture is taken for
 
 _LABELLED_KEYS = ("doubt", "wrong", "truth", "p_value", "label")  # those of `Labelled`, as stored
 _ROWS_AT_ONCE = 256
@@ -61,6 +62,10 @@ class Constants(NamedTuple):
     peak_patches: int = 10  # a picture's evidence is the mean of its highest
     background_share: float = 0.5  # of its mean, which is taken from each patch's
     picture_gate: float = 4.5
+    picture_cells: int = 8  # along each side of the grid that the layout is judged on
+    worst_cells: int = 4
+    defect_patches: int = 20  # the highest of a picture, which known defects may raise
+    defect_weight: float = 2.0
 
 
 class HeadOutputs(NamedTuple):
@@ -81,6 +86,9 @@ class HeadOutputs(NamedTuple):
         logits = selected(self.logits, rows)
         return HeadOutputs(self.raw_evidence[rows], logits, self.prediction[rows])
 
+    def joined(self, other: "HeadOutputs") -> "HeadOutputs":
+        return HeadOutputs(*(np.r_[a[:], b[:]] for a, b in zip(self, other, strict=True)))
+
     def read(self, rows: Any) -> "HeadOutputs":
         return HeadOutputs(*(table[rows] for table in self))
 
@@ -95,9 +103,8 @@ class CalibrationSet:
     copies: np.ndarray  # equal for copies of one sample
 
     def __add__(self, other: "CalibrationSet") -> "CalibrationSet":
-        pairs = zip(self.outputs, other.outputs, strict=True)
         return CalibrationSet(
-            HeadOutputs(*(np.concatenate([ours[:], theirs[:]]) for ours, theirs in pairs)),
+            self.outputs.joined(other.outputs),
             np.r_[self.labels, other.labels],
             np.r_[self.groups, other.groups],
             np.r_[self.copies, other.copies],
@@ -134,26 +141,40 @@ class Verdict(nnx.Module):
 
     @property
     def calibration_size(self) -> int:
-        return len(self.state["calibration"])
+        """How many images or groups set the thresholds; of several products, the fewest."""
+        return int(self.state.all().get("groups", np.array(self.resolution)).min())
+
+    @property
+    def resolution(self) -> int:
+        """A p-value is a multiple of 1 / (1 + this)."""
+        return self.state["calibration"].shape[-1]
 
     @property
     def default_rate(self) -> float:
-        return conformal.default_rate(self.calibration_size, self.constants.false_alarm_rate)
+        return conformal.default_rate(self.resolution, self.constants.false_alarm_rate)
+
+    def rate_for_misses(self, miss_rate: float) -> float:
+        """The false-alarm rate at which this share of defects passes."""
+        raise TuringError("a miss rate needs a model of --config=inspect, with known defects")
 
     def warn_if_few(self) -> None:
-        if message := conformal.raised_rate(self.calibration_size, self.constants.false_alarm_rate):
+        if message := conformal.raised_rate(self.resolution, self.constants.false_alarm_rate):
             warnings.warn(message, stacklevel=4)
 
     def flagged(self, p_values: np.ndarray, rate: float) -> np.ndarray:
-        return conformal.flagged(p_values, self.calibration_size, rate)
+        return conformal.flagged(p_values, self.resolution, rate)
+
+    def _rows(self, name: str, product: Any) -> Any:
+        """An array of the state, with a first axis that is each image's product, or one for all."""
+        return self.state[name][None] if product is None else jnp.asarray(self.state[name])[product]
 
     def _objections(self, evidence: Array) -> Array:
         return fused.objections(evidence, self.state["gates"], self.constants.slope)
 
-    def _p_values(self, score: Array, prediction: Array) -> Array:
+    def _p_values(self, score: Array, prediction: Array, product: Any) -> Array:
         for margins in self.margins.all().values():
             score -= jnp.where(_one_hot(prediction, len(margins)), margins[None], 0.0).sum(-1)
-        return conformal.p_values(self.state["calibration"], score)
+        return conformal.p_values(self._rows("calibration", product), score)
 
     @property
     def own_thresholds(self) -> dict[int, float]:
@@ -161,8 +182,9 @@ class Verdict(nnx.Module):
         margins = self.margins.all().get("classes", ())
         return {label: float(margin) for label, margin in enumerate(margins) if margin > 0}
 
-    def __call__(self, found: HeadOutputs) -> dict[str, Array]:
-        evidence = fused.standardise(self.state["standardisation"], found.raw_evidence)
+    def __call__(self, found: HeadOutputs, product: Any = None) -> dict[str, Array]:
+        scales = self._rows("standardisation", product)
+        evidence = (found.raw_evidence - scales[:, 0]) / scales[:, 1]
         objections = self._objections(evidence)
         score = fused.combine(objections)
         logits = _capped(found.logits, found.prediction, self.state["ceiling"][0])
@@ -175,7 +197,7 @@ class Verdict(nnx.Module):
         return found.named() | {
             SCORE + "fused": score,
             "evidence": evidence,
-            "p_value": self._p_values(score, found.prediction),
+            "p_value": self._p_values(score, found.prediction, product),
             "reason": objections.argmax(-1),
             "doubt": doubt,
             # The only class is always certain, which says nothing.
@@ -186,15 +208,17 @@ class Verdict(nnx.Module):
 
     def map_of(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
         """On the scale of the evidence, and so the same for all pictures. Empty without patches."""
-        mean, spread = self.state["standardisation"][:, -1]
-        return {MAP: (outputs[RAW_MAP] - mean) / spread} if RAW_MAP in outputs else {}
+        scales = self._rows("standardisation", outputs.get(PRODUCT))[:, :, -1:, None]
+        return {MAP: (outputs[RAW_MAP] - scales[:, 0]) / scales[:, 1]} if RAW_MAP in outputs else {}
 
-    def batches(self, found: HeadOutputs) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
+    def batches(
+        self, found: HeadOutputs, product: Any = None
+    ) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
         """Judge NumPy arrays of any length, and yield each batch's rows and outputs."""
-        judge, count = jax.jit(lambda batch: self(batch)), len(found.prediction)
+        judge, count = jax.jit(lambda *batch: self(*batch)), len(found.prediction)
         for start in range(0, count, _ROWS_AT_ONCE):
             rows = np.minimum(np.arange(start, start + _ROWS_AT_ONCE), count - 1)
-            outputs = judge(found.read(rows))
+            outputs = judge(found.read(rows), None if product is None else product[rows])
             unpadded = {name: np.asarray(value)[: count - start] for name, value in outputs.items()}
             yield slice(start, rows[-1] + 1), unpadded
 
@@ -286,7 +310,7 @@ class Verdict(nnx.Module):
 class Thresholds(NamedTuple):
     false_alarm_rate: float
     p_value_below: float
-    score_above: float  # the same bound, on the uncertainty
+    score_above: list[float]  # the same bound on the uncertainty, for each product
     doubt_below: float | None
     least_probability: np.ndarray | None  # for each class
     notes: tuple[str, ...] = ()  # what whoever asked should be told
@@ -307,9 +331,14 @@ def thresholds(
     false_alarm_rate: float | None = None,
     error_rate: float | None = None,
     coverage: float | None = None,
+    miss_rate: float | None = None,
 ) -> Thresholds:
     """A rate that was asked for and cannot be had is refused. The default one gives way."""
-    held, notes = verdict.calibration_size, []
+    held, notes = verdict.resolution, []
+    if miss_rate is not None:
+        if false_alarm_rate is not None:
+            raise TuringError("a miss rate sets the false-alarm rate, so give only one of the two")
+        false_alarm_rate = verdict.rate_for_misses(miss_rate)
     if false_alarm_rate is None:
         false_alarm_rate = verdict.default_rate
         notes.append(conformal.raised_rate(held, verdict.constants.false_alarm_rate))
@@ -333,7 +362,8 @@ def thresholds(
         if verdict.unfair_classes:
             notes.append(f"{UNFAIR}. Until then it is always a candidate")
     p_value = conformal.threshold(held, false_alarm_rate)
-    score = conformal.score_threshold(verdict.state["calibration"], false_alarm_rate)
+    tables = np.atleast_2d(verdict.state["calibration"])
+    score = [conformal.score_threshold(each, false_alarm_rate) for each in tables]
     return Thresholds(
         false_alarm_rate, p_value, score, doubt_below, least, tuple(filter(None, notes))
     )

@@ -22,6 +22,7 @@ def main(arguments: list[str]) -> None:
         "--against", metavar="MODEL", help="compare with this one, on images that neither has seen"
     )
     parser.add_recurring_groups()
+    parser.add_rates(without=("--error-rate", "--coverage"))
     flags = parser.parse_args(arguments)
     output = local_path(flags.output)
     tune(device_per_core=True)
@@ -35,11 +36,7 @@ def main(arguments: list[str]) -> None:
         for each in ([text] if local_path(text).exists() else items(text))
     ]
     model = load(flags.model)
-    metrics = model.evaluate(
-        flags.images,
-        ood=strays,
-        output=output,
-        against=flags.against,
-        recurring_groups=flags.recurring_groups,
-    )
+    passed_on = "against", "recurring_groups", "false_alarm_rate", "miss_rate"
+    options = {name: vars(flags)[name] for name in passed_on}
+    metrics = model.evaluate(flags.images, ood=strays, output=output, **options)
     print(f"{summary(metrics)}\n\nReport: {output / 'report.html'}")

@@ -31,7 +31,8 @@ def main(arguments: list[str]) -> None:
     from turing_jax.export.inputs import graph_input
 
     options = {
-        key: getattr(flags, key) for key in ("error_rate", "coverage", "any_size", "portable")
+        key: getattr(flags, key)
+        for key in ("error_rate", "coverage", "miss_rate", "any_size", "portable")
     }
     model = load(flags.model)
     if flags.int8:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from turing_jax.deploy.ray_predict import Workers
 
 _FEW = 8  # pictures, for which starting up takes longer than scoring
+_RATES = ("false_alarm_rate", "error_rate", "coverage", "miss_rate")
 _CHANGE_NO_ROW = ("model", "output", "batch_size", "ray", "ray_address", "workers")
 _FORMATS = (*WRITERS, "parquet")
 
@@ -85,7 +86,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         parser.error("--workers and --ray-address need --ray")
     if flags.ray and flags.maps or flags.early_exit is not None and (flags.ray or flags.embed):
         parser.error("--ray takes neither --maps nor --early-exit, and --early-exit no --embed")
-    of_a_verdict = flags.false_alarm_rate, flags.error_rate, flags.coverage, flags.top, flags.maps
+    of_a_verdict = [vars(flags)[name] for name in (*_RATES, "top", "maps")]
     if flags.early_exit is not None and (flags.explain or set(of_a_verdict) != {None}):
         parser.error(
             "--early-exit gives no verdict, so it takes no rate, --top, --explain or --maps"
@@ -104,10 +105,10 @@ def _judged(model: "Model", flags: argparse.Namespace, stream: Any, inputs: Any)
     from turing_jax.report.pictures import MapFiles
 
     drawn = flags.maps and MapFiles(flags.maps, flags.inputs, inputs, model.description.reader)
-    passed_on = "false_alarm_rate", "error_rate", "coverage", "explain", "embed"
-    options = {name: vars(flags)[name] for name in passed_on}
+    options = {name: vars(flags)[name] for name in (*_RATES, "explain", "embed")}
     predictions = stream(drawn.inputs if drawn else inputs, maps=bool(drawn), **options)
     verdict, rate = model.scorer.verdict, flags.false_alarm_rate or model.false_alarm_rate
+    rate = verdict.rate_for_misses(flags.miss_rate) if flags.miss_rate else rate
     summary = BatchSummary(verdict.reasons, verdict.calibration_size, rate)
     reason = flags.explain or flags.format == "table"
 

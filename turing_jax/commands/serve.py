@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> None:
     settings = Settings(
         lambda: load(flags.model, batch_size=flags.batch_size),
         allowed,
-        (flags.false_alarm_rate, flags.error_rate, flags.coverage),
+        (flags.false_alarm_rate, flags.error_rate, flags.coverage, flags.miss_rate),
         round(flags.max_body_mb * 1e6),
         flags.queue,
         inbox,

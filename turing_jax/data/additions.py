@@ -1,12 +1,12 @@
 """Further sources of a run, from `data.add`. docs/review.md says what they may change."""
 
 import os
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from turing_jax.config import Config, sources
-from turing_jax.data.classes import among, spelt_any_way
+from turing_jax.data.classes import DEFECTIVE, GOOD, among, by_product, is_good, spelt_any_way
 from turing_jax.data.datasets import is_listed, open_listing
 from turing_jax.data.discovery.manifest import Hints, Listing
 from turing_jax.data.discovery.reviews import is_review_table
@@ -19,10 +19,16 @@ from turing_jax.runtime.storage import local_path
 Splits = dict[str, Samples]
 
 
-def _labelled_by_its_name(listing: Listing, classes: list[str]) -> Listing:
-    """A flat folder's name must not become a class by chance."""
-    label = listing.root.resolve().name if classes[1:] else classes[0]  # type: ignore[union-attr]
-    if not among([label], classes):
+def _labelled_by_its_name(listing: Listing, classes: list[str], hints: Hints) -> Listing:
+    """A flat folder's name must not become a class by chance, nor its defects be learnt as good."""
+    label = listing.root.resolve().name  # type: ignore[union-attr]
+    if hints.inspects and not (among([label], [*classes, DEFECTIVE]) or is_good(label)):
+        raise TuringError(
+            f"are the pictures in {listing.root} good or defective? Put them in a subfolder "
+            "good/ or defective/, or in one for each kind of defect"
+        )
+    label = label if classes[1:] or hints.inspects else classes[0]
+    if not (hints.inspects or among([label], classes)):
         raise TuringError(
             f"the pictures in {listing.root} have no labels; put them in a subfolder for each "
             "class, or add the table that `turing review` wrote"
@@ -39,7 +45,7 @@ def _listing(name: str, classes: list[str], hints: Hints) -> Listing:
         raise TuringError(f"{name} has no training images, only a val or test split")
     others = len(listing.splits) > 1
     if listing.splits["train"] and listing.splits["train"][0].label is None:
-        listing = _labelled_by_its_name(listing, classes)
+        listing = _labelled_by_its_name(listing, classes, hints)
     note(listing.describe() + "\n  Only its train split is added" * others)
     return listing
 
@@ -69,50 +75,38 @@ def _joined(parts: Splits, later: Samples) -> Splits:
     return parts | {"train": parts["train"] + later.select(new)}
 
 
-def _without(
-    parts: Splits, unwanted: Callable[..., np.ndarray], why: str, exclusions: ExclusionLog
-) -> Splits:
+def _without(parts: Splits, discarded: Samples, exclusions: ExclusionLog) -> Splits:
     where = {"train": "training", "val": "validation", "test": "test"}
-    return {r: exclusions.without(p, unwanted(r, p), where[r], why) for r, p in parts.items()}
+    return {
+        role: exclusions.without(
+            part, np.isin(part.hashes, discarded.hashes), where[role], "discarded"
+        )
+        for role, part in parts.items()
+    }
 
 
 def with_additions(
-    parts: Splits,
-    config: Config,
-    reader: Preprocessing,
-    exclusions: ExclusionLog,
-    defects_among: Callable[[Samples, str], np.ndarray],
+    parts: Splits, config: Config, reader: Preprocessing, exclusions: ExclusionLog, products: Any
 ) -> Splits:
-    """`parts` have their labels as names. `defects_among` marks what the model must not learn."""
+    """`parts` have their labels as names."""
     if (train := parts["train"]).root is None:
         raise TuringError("--add needs a first source that is a folder or a table")
     classes, hints = sorted(set(train.labels.tolist())), Hints.of(config)._replace(layout="auto")
-    first = list(classes)
+    first = classes = [GOOD] if products else classes
     for role, part in parts.items():
         marks = np.zeros(len(part), bool)
         part = part.replace(reviewed=marks, train_only=marks)
         parts[role] = part if part.labels is None else _spelt_as(part, classes)
     for name in sources(config.data.add):
-        listing = _listing(name, classes, hints)
+        listing = _listing(name, [*classes, *products], hints)
         if gone := Listing({"train": listing.discarded}).read("train", reader):
-            parts = _without(
-                parts,
-                lambda _, part, g=gone: np.isin(part.hashes, g.hashes),
-                "discarded",
-                exclusions,
-            )
+            parts = _without(parts, gone, exclusions)
         if later := listing.read("train", reader, cached=True):
-            later = _spelt_as(_spelt_as(later, first), classes)
+            later = _spelt_as(_spelt_as(by_product(later, products), first), classes)
             reviewed = np.full(len(later), is_review_table(local_path(name)))
             # An inbox's folders are no groups.
             later = later.replace(reviewed=reviewed, folders=np.where(reviewed, "", later.folders))
             parts, classes = _joined(parts, later), sorted({*classes, *later.labels.tolist()})
-    parts = _without(
-        parts,
-        lambda role, part: defects_among(part, first[0]) & (role != "test"),
-        "defective",
-        exclusions,
-    )
     if not len(parts["train"]):
         raise TuringError("no training image is left once those that were reviewed are left out")
     return {role: part for role, part in parts.items() if len(part)}

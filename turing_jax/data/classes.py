@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
-from turing_jax.data.samples import ClassName
+from turing_jax.data.samples import ClassName, Samples
 from turing_jax.errors import TuringError
 
 UNLABELLED, UNKNOWN = -1, -2  # in place of a class's index
@@ -16,6 +16,7 @@ Matcher = Callable[[set[str], list[str]], dict[str, str]]  # gives the labels' c
 GOOD = "good"  # the one class of pictures that have no other name
 AS_THEY_ARE = "data.layout=classes takes names as they are"
 
+DEFECTIVE = "defective"
 _WORDS_FOR_GOOD = (GOOD, "ok", "normal")
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:,00?|\.0+(?:[eE]\+00)?)?")
 
@@ -59,11 +60,40 @@ def of_a_classifier(labels: Iterable[str], classes: Sequence[str]) -> dict[str, 
     return found
 
 
+def is_good(name: str) -> bool:
+    return folded(name) in _WORDS_FOR_GOOD
+
+
 def good_among(labels: Iterable[str], only_class: str) -> dict[str, str]:
     """Where no label spells the one class of a model, a word for good stands for it."""
     labels = set(labels)
-    words = {label: only_class for label in labels if folded(label) in _WORDS_FOR_GOOD}
+    words = {label: only_class for label in labels if is_good(label)}
     return among(labels, [only_class]) or words
+
+
+def by_product(samples: Samples, products: Collection[str], lots: bool = False) -> Samples:
+    """Where a label names a product, the next folder says `good` or the kind of defect.
+
+    With `lots`, a product's folders are all good, unless one of them is called so or `defective`.
+    """
+    if not products or samples.labels is None:
+        return samples
+    labels = list(map(str, samples.labels.tolist()))
+    folders = [""] * len(labels) if samples.folders is None else samples.folders.tolist()
+    known, kinds = among(labels, products), [path.partition("/")[0] for path in folders]
+    sorted_out = {
+        a for a, b in zip(labels, kinds, strict=True) if is_good(b) or folded(b) == DEFECTIVE
+    }
+
+    def meaning(label: str, kind: str) -> str:
+        if label not in known:
+            return GOOD if is_good(label) else label
+        return GOOD if not kind or is_good(kind) or (lots and label not in sorted_out) else kind
+
+    return samples.replace(
+        labels=np.array(list(map(meaning, labels, kinds))),
+        products=np.array([known.get(label, "") for label in labels], str),
+    )
 
 
 def spelt_any_way(labels: Iterable[str], classes: list[str]) -> dict[str, str]:

@@ -22,6 +22,7 @@ from turing_jax.data.datasets import (
 from turing_jax.data.datasets.public import ORGAN_SETS
 from turing_jax.data.discovery.files import SPLITS, role_of
 from turing_jax.data.discovery.manifest import Hints, Listing, Survey
+from turing_jax.data.discovery.masks import with_true_masks
 from turing_jax.data.groups import SUBFOLDERS, Grouper, choose_grouper, matched
 from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.images.rules import NEW_RULES, Rules
@@ -156,8 +157,11 @@ def read_parts(
         splits["train"] = train = train.replace(labels=np.full(len(train), _only_class(train)))
     if not train or train.labels is None:
         raise TuringError(f"{data.name} has no training images with labels")
+    products = kind.products_in(train)
+    splits = {r: classes.by_product(p, products, lots=r != "test") for r, p in splits.items()}
+    good = classes.GOOD if products else train.labels[0]
     if data.add:
-        splits = with_additions(splits, config, source.reader, exclusions, kind.defects_among)
+        splits = with_additions(splits, config, source.reader, exclusions, products)
     if (own := source.reader) is None:  # arrays, which are resized as they are used
         *size, channels = train.images.image_shape
         own = make_reader(Survey(np.array([size]), channels), listed=False)
@@ -166,6 +170,9 @@ def read_parts(
         }
     if data.groups not in ("", SUBFOLDERS):
         splits = {role: _with_named_groups(part, data.groups) for role, part in splits.items()}
+    if (defective := kind.defects_among(train := splits["train"], good)).all():
+        raise TuringError("no good picture is left to train on")
+    splits["train"], defects = train.select(~defective), train.select(defective).completed()
     if "test" in splits and splits["test"].labels is None:
         warnings.warn("the test split has no labels, and is not used", stacklevel=2)
     labelled = {role: part for role, part in splits.items() if part.labels is not None}
@@ -191,6 +198,8 @@ def read_parts(
         val=val if "val" in labelled else nothing,
         test=splits["test"] if "test" in labelled else None,
         ordinary=nothing if "val" in labelled else val,
+        defects=with_true_masks(defects, "are learnt without their masks"),
+        products=products,
         new_classes=new_classes,
         exclusions=exclusions,
         guessed_groups="" if data.groups else grouper.by,

@@ -146,7 +146,7 @@ class Pictures(Preprocessing, Reader):
         return found
 
     def unframed(self, samples: Samples, row: int) -> np.ndarray:
-        left, top, right, bottom = self.box(*samples.own_size(row))
+        left, top, right, bottom = np.maximum(self.box(*samples.own_size(row)), 0)
         return samples.images[row][top:bottom, left:right]
 
     def views(self, sketches: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ MEANINGS = {
     "two labels": "are one picture under two labels, and are set aside",
     "outlier": "lie far from all the others, and set no threshold",
     "discarded": "were discarded in a review, and are left out",
-    "defective": "were labelled as not good, and are left out",
+    "defective": "were labelled as not good, and are left out",  # in runs up to format 7
     "unknown kind": "form a cluster far from every class, and are set aside",
 }
 
@@ -103,6 +103,7 @@ class Samples:
     errors: Any = None  # why it could not be read, or ""
     sketches: Any = None  # by which near-copies are found
     given_labels: Any = None  # which for a model of one class name the kinds of defect
+    products: Any = None  # for inspection of several; "" where its folder names none
     masks: Any = None  # the file that marks a picture's defect, or ""
     reviewed: Any = None  # whether it was labelled in a review, so that it is never an outlier
     train_only: Any = None  # whether it is no fair sample, so that it trains and does not calibrate
@@ -148,6 +149,10 @@ class Samples:
         if "hashes" in vars(self):
             vars(joined)["hashes"] = np.r_[self.hashes, other.hashes]
         return joined
+
+    def in_order_of_content(self) -> "Samples":
+        """So that the files' names decide nothing."""
+        return self.select(np.argsort(self.hashes, kind="stable"))
 
     def completed(self, prefix: str = "") -> "Samples":
         """With a name, a group and a label for each; an unnamed one is called by its row."""

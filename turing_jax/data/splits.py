@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from turing_jax.config import Config
+from turing_jax.data.discovery.masks import read_mask
 from turing_jax.data.groups import (
     SUBFOLDERS,
     Fingerprints,
@@ -97,6 +98,8 @@ class Parts:
     val: Samples  # empty if there is none, as `ordinary` is
     test: Samples | None
     ordinary: Samples  # a validation split without labels
+    defects: Samples  # known ones, which inspection learns; their labels are their kinds
+    products: tuple[str, ...]  # of inspection, if there are several
     new_classes: tuple[int, ...]  # those that only `data.add` has, and so no fair sample
     exclusions: ExclusionLog
     guessed_groups: str  # what is taken for groups, where none were named
@@ -227,6 +230,8 @@ class Dataset:
     test: Samples  # empty if solved exits are to be judged on their left-out values
     unseen: Samples  # the test images of the classes that are left out
     ordinary: Samples  # a validation split without labels
+    defects: Samples
+    products: tuple[str, ...]
     contradicted: Samples  # each there under two labels, and so in no other part
     seen: Fingerprints  # all that fits or calibrates. The test images hold none of it
     exclusions: ExclusionLog
@@ -241,6 +246,14 @@ class Dataset:
         """Identifies all that is trained or fitted on."""
         parts = [(p.images.digest(), p.labels.tolist()) for p in (self.train, self.holdout)]
         ordinary = [self.ordinary.images.digest()] if self.ordinary else []
+        if self.defects:
+            masks = [] if self.defects.masks is None else filter(None, self.defects.masks)
+            ordinary += [
+                self.defects.images.digest(),
+                *(digest(read_mask(m).tobytes()) for m in masks),
+            ]
+        if self.products:
+            ordinary.append(digest((self.train + self.holdout).products.tolist()))
         return digest((self.class_names, parts, *ordinary))
 
 
@@ -293,6 +306,7 @@ def divided(parts: Parts, split: Split) -> Dataset:
     ordinary = _numbered_apart(parts.ordinary, parts)
     ordinary = exclusions.without(ordinary, split.ordinary_seen, "validation", "seen")
     seen = Fingerprints.of(train + holdout).joined(Fingerprints.of(ordinary))
+    seen = seen.joined(Fingerprints(parts.defects.hashes))
     # Every seed is tested on the same images.
     test = tested.select(parts.subset(tested.labels, "test", limit_seed=0))
     known = seen.holds(test, parts.reader)
@@ -308,6 +322,10 @@ def divided(parts: Parts, split: Split) -> Dataset:
         test,
         unseen=tested.select(tested.labels < 0),
         ordinary=ordinary,
+        defects=_numbered_apart(
+            parts.defects.replace(labels=np.full(len(parts.defects), -1)), parts
+        ),
+        products=parts.products,
         contradicted=pool.select(split.two_labels),
         seen=seen,
         exclusions=exclusions,

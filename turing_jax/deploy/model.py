@@ -3,14 +3,14 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from flax import nnx
 
-from turing_jax.calibration.verdict import MAP, SCORE, Thresholds, thresholds
+from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE, Thresholds, thresholds
 from turing_jax.data.cache import at_once
 from turing_jax.data.discovery.manifest import is_path
 from turing_jax.data.samples import ClassName, Images, Samples
@@ -79,8 +79,9 @@ class Model(ModelState):
         """What `verdicts_of` reads."""
         if maps and not self.has_maps:
             raise TuringError("this model has no maps; they need one trained with --config=inspect")
+        products = [PRODUCT] if self.description.products else []
         nearest = ["nearest"] if explain and self.nearest else []
-        return (*prediction.VERDICT_OUTPUTS, *[MAP] * self.has_maps, *nearest)
+        return (*prediction.VERDICT_OUTPUTS, *[MAP] * self.has_maps, *products, *nearest)
 
     @cached_property
     def _early(self) -> prediction.EarlyPredictor:
@@ -103,12 +104,13 @@ class Model(ModelState):
         *,
         error_rate: float | None = None,
         coverage: float | None = None,
+        miss_rate: float | None = None,
         any_size: bool = False,
         portable: bool = False,
     ) -> None:
         """Write one ONNX file that holds these rates, with the flags of `turing export`."""
         check_output(local_path(path), self.home)
-        limits = self._limits(false_alarm_rate, error_rate, coverage)
+        limits = self._limits(false_alarm_rate, error_rate, coverage, miss_rate)
         export_onnx(self, local_path(path), limits, any_size, portable)
 
     def evaluate(
@@ -121,6 +123,8 @@ class Model(ModelState):
         output: str | os.PathLike[str] | None = None,
         against: "Model | str | os.PathLike[str] | None" = None,
         recurring_groups: bool = False,
+        false_alarm_rate: float | None = None,
+        miss_rate: float | None = None,
     ) -> dict[str, Any]:
         """Return the metrics on a folder, a table, or images with their `labels`.
 
@@ -132,7 +136,10 @@ class Model(ModelState):
 
         other = against if against is None or isinstance(against, Model) else load(against)
         folder = local_path(output) if output else None
-        return assess(self, (images, labels, groups), ood, folder, other, recurring_groups)
+        rate = self._limits(false_alarm_rate, None, None, miss_rate).false_alarm_rate
+        model = replace(self, scorer=nnx.clone(self.scorer), saved_id=self.id)
+        model.scorer.verdict.constants = self.description.constants._replace(false_alarm_rate=rate)
+        return assess(model, (images, labels, groups), ood, folder, other, recurring_groups)
 
     def calibrate(
         self, images: Any, labels: Any = None, *, groups: Any = None, recurring_groups: bool = False
@@ -190,12 +197,13 @@ class Model(ModelState):
         *,
         error_rate: float | None = None,
         coverage: float | None = None,
+        miss_rate: float | None = None,
         explain: bool = False,
         maps: bool = False,
         embed: bool = False,
     ) -> prediction.Prediction:
         """Judge an array (N, H, W[, C]), or a list of arrays, pictures, paths and files' bytes."""
-        rates = {"error_rate": error_rate, "coverage": coverage}
+        rates = {"error_rate": error_rate, "coverage": coverage, "miss_rate": miss_rate}
         more = {"explain": explain, "maps": maps, "embed": embed}
         return prediction.joined(list(self.stream(images, false_alarm_rate, **rates, **more)))  # type: ignore[arg-type]
 
@@ -215,12 +223,13 @@ class Model(ModelState):
         *,
         error_rate: float | None = None,
         coverage: float | None = None,
+        miss_rate: float | None = None,
         explain: bool = False,
         maps: bool = False,
         embed: bool = False,
     ) -> Iterator[prediction.Prediction]:
         """Like `predict`, but a few hundred at a time. A bad rate is refused at once."""
-        limits = self._limits(false_alarm_rate, error_rate, coverage)
+        limits = self._limits(false_alarm_rate, error_rate, coverage, miss_rate)
         names = self.verdict_outputs(explain, maps) + ("features",) * embed
 
         def judged(samples: Samples) -> prediction.Prediction:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.calibration.verdict import DECISIONS, MAP, SCORE, Thresholds
+from turing_jax.calibration.verdict import DECISIONS, MAP, PRODUCT, SCORE, Thresholds
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import ClassName, Samples
 from turing_jax.errors import TuringError
@@ -45,6 +45,7 @@ class Prediction:
     masks: Any = None  # (height, width) booleans; empty unless it is flagged
     boxes: Any = None  # (regions, 4): left, top, right, bottom, the hottest first
     embedding: Any = None  # (images, dims), with `embed`
+    product: Any = None  # for inspection of several: the name of the one that it is taken for
 
     def __len__(self) -> int:
         return len(self.path)
@@ -62,7 +63,8 @@ def located(
     maps, masks, boxes = np.full((3, len(samples)), None)
     for row in np.flatnonzero(verdicts.error == ""):
         maps[row] = defect_maps.enlarged(found[MAP][row], samples.own_size(row), reader)
-        masks[row] = defect_maps.marked(maps[row], verdicts.flagged[row], limits.score_above)
+        threshold = limits.score_above[found[PRODUCT][row] if PRODUCT in found else 0]
+        masks[row] = defect_maps.marked(maps[row], verdicts.flagged[row], threshold)
         boxes[row] = defect_maps.boxes(masks[row], maps[row])
     return replace(verdicts, maps=maps, masks=masks, boxes=boxes)
 
@@ -94,6 +96,8 @@ def verdicts_of(
         optional["nearest"] = known(np.array(model.nearest)[found["nearest"][:, :NEAREST]], "")
     if "features" in found:
         optional["embedding"] = known(found["features"])
+    if products := model.description.products:
+        optional["product"] = known(np.array(products)[found.get(PRODUCT, [])], "")
     verdicts = Prediction(
         path=samples.names,
         prediction=names,

@@ -10,20 +10,24 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.calibration.outliers import unknown_kind
-from turing_jax.calibration.verdict import HEAD_OUTPUTS, HeadOutputs, Verdict
-from turing_jax.data.classes import GOOD, UNKNOWN, UNLABELLED
+from turing_jax.calibration.verdict import HEAD_OUTPUTS, PRODUCT, HeadOutputs, Verdict
+from turing_jax.data.classes import DEFECTIVE, GOOD, UNKNOWN, UNLABELLED
+from turing_jax.data.discovery.masks import with_true_masks
 from turing_jax.data.groups import FEWEST_SUBFOLDERS, Fingerprints
-from turing_jax.data.samples import ClassName, ExclusionLog, Samples
+from turing_jax.data.samples import ExclusionLog, Samples
 from turing_jax.errors import TuringError, some
 from turing_jax.evaluation import assessment
+from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import Scored
 from turing_jax.posthoc.neighbours import unit
+from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import note
 from turing_jax.serialization.saved_model import ModelState
 
 Model = TypeVar("Model", bound=ModelState)
 
 _FEWEST_GROUPS = 5  # as in training; these keep a rate of 1 in 6
+_AMPLE = 40  # images; with fewer, the oddest one is the threshold, or has a large part in it
 _MOSTLY_FLAGGED = 0.5  # past this share, the site as a whole is unlike the old one
 _LEAST_FALL = 0.03  # in accuracy or confidence, that is worth a warning
 _ASSUMED_ACCURACY = 0.9  # of a model that was calibrated without labels
@@ -92,10 +96,12 @@ def _warn_if_far_off(verdict: Verdict, held: Scored) -> None:
         )
 
 
-def _check_all_good(samples: Samples, unknown: dict[str, int], only_class: ClassName) -> None:
-    """Of several folders, only MVTec's layout settles which one is good."""
-    known = [only_class] if (samples.labels != UNKNOWN).any() else []
-    if unknown and known == [GOOD]:
+def _check_all_good(samples: Samples, unknown: dict[str, int], model: ModelState) -> None:
+    """Of several folders, only one that is called good settles which are."""
+    known = model.description.class_names if (samples.labels != UNKNOWN).any() else []
+    if known and (
+        model.description.products or unknown and (known == [GOOD] or model.task == "inspection")
+    ):
         return
     parents = {str(PurePath(name).parent) for name in samples.names}
     folders = sorted({*unknown, *map(str, known)} if unknown else parents)
@@ -126,7 +132,9 @@ def _ordinary(
     )
     one_class, foreign = not model.description.class_names[1:], (samples.labels == UNKNOWN).all()
     if labels is None and one_class:
-        _check_all_good(samples, unknown, model.description.class_names[0])
+        _check_all_good(samples, unknown, model)
+    if model.task == "inspection" and (not foreign or labels is not None or DEFECTIVE in unknown):
+        return samples
     if labels is None and foreign:
         note("None of these folders is a class of the model, so they are taken as unlabelled")
         return samples.replace(labels=np.full(len(samples), 0 if one_class else UNLABELLED))
@@ -137,29 +145,44 @@ def _ordinary(
 def calibrate(model: Model, images: Any, labels: Any, groups: Any, recurring: bool) -> Model:
     exclusions, scorer = ExclusionLog(), nnx.clone(model.scorer)
     samples = _ordinary(model, images, labels, groups, recurring, exclusions)
+    defects = with_true_masks(samples.select(samples.labels == UNKNOWN), "are learnt without masks")
+    samples = samples.select(samples.labels != UNKNOWN)
     if (count := len(set(samples.groups))) < _FEWEST_GROUPS:
         raise TuringError(
             f"calibrating needs {_FEWEST_GROUPS} or more distinct images or groups of the model's "
             f"classes, and there are {count}"
         )
-    extra = ("p_value", "doubt", "evidence", "features")
-    found = model.outputs_of((*HEAD_OUTPUTS, *extra), samples, "calibrating")
+    extra: tuple[str, ...] = ("p_value", "doubt", "evidence", "features")
+    extra += (PRODUCT,) if model.description.products else ()
+    size = model.description.config.eval.batch_size
+    encode = scorer.encoder.for_samples(size)
+    encoded, run = encode(samples, "calibrating"), scorer.of_encoded()
+    found = BatchedForward(run, (*HEAD_OUTPUTS, *extra), size, local_mesh())(encoded, "calibrating")
+    found["row"], extra = np.arange(len(samples)), (*extra, "row")
     held = Scored(samples, HeadOutputs.of(found), {name: found[name] for name in extra})
     if samples.labels[0] == UNLABELLED or not model.description.class_names[1:]:
         new = unknown_kind(unit(found["features"]), found["evidence"], samples.groups)
         exclusions.add(samples.names[new], "calibration", "unknown kind")
         held = held.select(np.flatnonzero(~new))
-    held = held.without_outliers(exclusions, "calibration")
+    held = held.without_outliers(exclusions, "calibration", scorer.head.outlier_deviations)
     if _is_lost(scorer.verdict, held):
         raise TuringError(f"the model can no longer tell its classes apart on these; {_ADVICE}")
     _warn_if_far_off(scorer.verdict, held)
-    scorer.verdict.fit(held.calibration_set())
+    if (now := len(set(held.samples.groups))) < min(
+        before := scorer.verdict.calibration_size, _AMPLE
+    ):
+        message = (
+            f"the old threshold came from {before} images or groups, and the new one from {now}"
+        )
+        warnings.warn(f"{message}, so its rate is less sure", stacklevel=3)
+    learnt = defects, encode(defects, "defects") if defects else encoded
+    scorer.head.recalibrate(scorer.verdict, held, encoded.select(held.extra["row"]), learnt)
     if samples.labels[0] == UNLABELLED:  # the old site's guarantees would be a false promise here
         note("Without labels, the new model offers no --error-rate and no --coverage")
     return replace(
         model,
         scorer=scorer,
-        seen=model.seen.joined(Fingerprints.of(held.samples)),
+        seen=model.seen.joined(Fingerprints.of(held.samples)).joined(Fingerprints(defects.hashes)),
         set_aside=exclusions,
         saved_id="",
     )

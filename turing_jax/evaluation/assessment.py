@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.data.classes import UNKNOWN, UNLABELLED, among, class_indices, composed
+from turing_jax.data.classes import UNKNOWN, UNLABELLED, among, by_product, class_indices, composed
 from turing_jax.data.discovery.manifest import Hints, is_path
 from turing_jax.data.groups import SUBFOLDERS, choose_grouper, identified, list_copies, matched
 from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name
@@ -48,17 +48,18 @@ def _classes(model: ModelState) -> list[str]:
 
 
 def hints_for(model: ModelState) -> Hints:
-    return Hints.of(model.description.config)._replace(layout="auto", classes=set(_classes(model)))
+    known = {*_classes(model), *model.description.products}
+    return Hints.of(model.description.config)._replace(layout="auto", classes=known)
 
 
 def labelled_for(model: ModelState, samples: Samples, role: str) -> Samples:
     """With their copies, groups, and classes' indices. The labels as given are kept too."""
     reader, pattern = model.description.reader, model.description.config.data.groups
-    classes = _classes(model)
+    classes, samples = _classes(model), by_product(samples, model.description.products)
     if samples.labels is not None:
         names = [composed(str(n)) for n in samples.labels.tolist()]
         # In calibration, a folder of another name is not taken for a model's only class.
-        match = among if role == "val" and len(classes) == 1 else model.kind.match_labels
+        match = among if role == "val" and model.task == "one_class" else model.kind.match_labels
         samples = samples.replace(
             labels=class_indices(names, classes, match), given_labels=np.array(names)
         )

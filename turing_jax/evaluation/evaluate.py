@@ -10,8 +10,9 @@ import numpy as np
 import scipy
 from jax.sharding import Mesh
 
+from turing_jax.calibration import conformal
 from turing_jax.calibration.fused import CLASS_ALLOWANCE
-from turing_jax.calibration.verdict import MAP, SCORE, Verdict
+from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE, Verdict
 from turing_jax.data.ood import UNSEEN, OodPart
 from turing_jax.data.samples import ClassName, Samples
 from turing_jax.grouping import group_sizes
@@ -151,7 +152,7 @@ class Evaluator:
 
     def left_out(self, held: Scored) -> Batch:
         """The same for training samples, from what the head would say without each."""
-        judged = self.scorer.verdict.batches(held.head)
+        judged = self.scorer.verdict.batches(held.head, held.extra.get(PRODUCT))
         batches = ((rows, {name: batch[name] for name in _KEPT}) for rows, batch in judged)
         more = held.extra | self.scorer.verdict.map_of(held.extra)
         return _reduced(batches, len(held.samples), held.samples.labels) | more
@@ -195,7 +196,7 @@ def _verdicts(outputs: Batch, verdict: Verdict) -> dict[str, Any]:
 
 def _stored(name: str, outputs: Batch, verdict: Verdict) -> Batch:
     columns = scores_in(outputs) | {
-        key: outputs[key] for key in (*_PER_IMAGE, MAP) if key in outputs
+        key: outputs[key] for key in (*_PER_IMAGE, MAP, PRODUCT) if key in outputs
     }
     for source, values in zip(verdict.reasons, outputs["evidence"].T, strict=True):
         columns[f"evidence_{source}"] = values
@@ -226,6 +227,7 @@ def _test_metrics(
         "verdict": {
             "false_alarm_rate": verdict.default_rate,
             "calibration_images": verdict.calibration_size,
+            "p_value_below": conformal.threshold(verdict.resolution, verdict.default_rate),
             "calibration_accuracy": 1 - float(wrong.mean()) if len(wrong) else None,
             "unfair_classes": [class_names[each] for each in verdict.unfair_classes],
             "own_thresholds": {str(class_names[c]): m for c, m in verdict.own_thresholds.items()},
@@ -260,7 +262,7 @@ def evaluate(
     if "nearest" in inside:
         stored["test/nearest"] = inside["nearest"]
     shared = [*_PER_IMAGE, "evidence", "doubt", *(SCORE + name for name in scores_in(inside))]
-    shared += [MAP] if MAP in inside else []
+    shared += [name for name in (MAP, PRODUCT) if name in inside]
     strays = {}
     for name, parts in (item for item in ood.items() if item[1]):
         batches = [evaluator(part.load(), f"{name} {part.name}".strip()) for part in parts]

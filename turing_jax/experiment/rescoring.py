@@ -82,11 +82,16 @@ def export_int8(
     *,
     error_rate: float | None = None,
     coverage: float | None = None,
+    miss_rate: float | None = None,
     any_size: bool = False,
     portable: bool = False,
 ) -> dict[str, Any]:
     """Solve and calibrate anew through the 8-bit graph, write it, and return its test metrics."""
-    folder, model, rates = RunFolder(run), load(run), (false_alarm_rate, error_rate, coverage)
+    folder, model, rates = (
+        RunFolder(run),
+        load(run),
+        (false_alarm_rate, error_rate, coverage, miss_rate),
+    )
     frozen = isinstance(model.scorer.encoder, FrozenBackbone)
     if not frozen or backbone_of(model.description.config).patch == 1:
         raise TuringError("--int8 is for a frozen ViT, as in photos, photos_large and inspect")

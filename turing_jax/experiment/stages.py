@@ -70,7 +70,9 @@ def _describe(
 ) -> Description:
     row, shape = backbones.backbone_of(config), dataset.reader.shape
     dtype = kind_of(config).dtype(config)
-    description = Description(config, dataset.class_names, dataset.reader, dtype=dtype)
+    description = Description(
+        config, dataset.class_names, dataset.reader, dtype=dtype, products=dataset.products
+    )
     if moments:
         description = replace(description, mean=moments[0], std=moments[1])
     elif row.build or backbone is not None:

@@ -90,6 +90,9 @@ def _opaque(x: _Value, rule: Preprocessing, deep: bool) -> _Value:
 
 def _box(height: _Value, width: _Value, rule: Preprocessing) -> list[_Value]:
     """The height and width of the whole picture, once it is resized."""
+    if rule.region:
+        left, top, right, bottom = rule.box(1, 1)
+        return [height * 0 + (bottom - top), width * 0 + (right - left)]
     if rule.framing == "crop":
         shorter = height.op("Min", width)
         return [(side * rule.short_side / shorter).op("Floor") for side in (height, width)]
@@ -121,15 +124,17 @@ def _centres(count: _Value) -> _Value:
     return _Value(graph, graph.reshape(graph.op("Range", *ends), [-1, 1])).as_float() + 0.5
 
 
-def _margin(size: _Value, full: int) -> _Value:
-    return ((size * -1 + full) / 2).op("Floor")
+def _margin(size: _Value, axis: int, rule: Preprocessing) -> _Value:
+    """Where the picture starts in the model's, down (0) or across (1)."""
+    if rule.region:
+        return size * 0 + rule.box(1, 1)[1 - axis]
+    return ((size * -1 + rule.shape[axis]) / 2).op("Round" if rule.framing == "crop" else "Floor")
 
 
-def _resized(x: _Value, size: _Value, full: int, rule: Preprocessing) -> _Value:
-    """Bring the last axis to `size`, centred in `full` with margins, and swap the last two."""
+def _resized(x: _Value, size: _Value, axis: int, rule: Preprocessing) -> _Value:
+    """Bring the last axis to `size`, framed as the model's `axis` is, and swap the last two."""
     count, source = x.side(3), _centres(x.side(3))
-    first = ((size - full) / 2).op("Round") if rule.framing == "crop" else _margin(size, full) * -1
-    wanted = first + np.arange(full)[None]
+    wanted = _margin(size, axis, rule) * -1 + np.arange(rule.shape[axis])[None]
     if rule.mirror:
         within = wanted - ((wanted + 0.5) / (size * 2)).op("Floor") * size * 2
         wanted = within.op("Min", size * 2 - 1 - within)
@@ -143,11 +148,10 @@ def _resized(x: _Value, size: _Value, full: int, rule: Preprocessing) -> _Value:
 def fit_pixels(graph: Any, pixels: str, rule: Preprocessing, deep: bool) -> str:
     """From grey, RGB or RGBA pictures of any one size, (N, H, W, C), to the model's uint8 input."""
     x = _opaque(_Value(graph, pixels).as_float().op("Transpose", perm=[0, 3, 1, 2]), rule, deep)
-    full_height, full_width, channels = rule.shape
-    if channels == 1:
+    if rule.shape[2] == 1:
         x = (x * np.reshape(_LUMA, (1, 3, 1, 1))).over("ReduceSum", 1).levels()
     height, width = _box(x.side(2).as_float(), x.side(3).as_float(), rule)
-    x = _resized(_resized(x, width, full_width, rule), height, full_height, rule)
+    x = _resized(_resized(x, width, 1, rule), height, 0, rule)
     fitted = graph.reshape(x.op("Transpose", perm=[0, 2, 3, 1]).name, [-1, *rule.shape])
     return graph.cast(fitted, np.uint8)
 
@@ -158,9 +162,11 @@ def enlarge_map(graph: Any, grid: str, patches: Sequence[int], pixels: str, rule
     sizes = _box(counts[0].as_float(), counts[1].as_float(), rule)
     for axis in (1, 0):
         count, size, full, cells = counts[axis], sizes[axis], rule.shape[axis], patches[axis]
-        places = (_centres(count) * size / count.as_float() + _margin(size, full)) * (cells / full)
+        start = _margin(size, axis, rule)
+        places = (_centres(count) * size / count.as_float() + start) * (cells / full)
         apart = ((places - 0.5).op("Clip", 0, cells - 1) - np.arange(cells)[None]).op("Abs")
-        weights = _filter(apart, "bilinear").op("Transpose")
+        seen = (places - cells / 2).op("Abs") < cells / 2
+        weights = (_filter(apart, "bilinear") * seen).op("Transpose")
         heat = heat.op("MatMul", weights).op("Transpose", perm=[0, 2, 1])
     return heat.name
 
@@ -210,6 +216,8 @@ class PixelInput(GraphInput):
         rule = kept if reader.pads else "stretch the whole picture"
         if reader.framing == "crop":
             rule = f"bring the shorter side to {reader.short_side}, keep the middle"
+        if reader.region:
+            rule = f"stretch the part at these shares of left, top, right, bottom: {reader.region}"
         resize = f"{rule}, {reader.resize} with antialiasing"
         return {"channels": "RGB", "shape": reader.shape, "resize": resize, "levels": reader.levels}
 

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
-from turing_jax.calibration.verdict import DECISIONS, MAP, SCORE, Thresholds
+from turing_jax.calibration.verdict import DECISIONS, MAP, PRODUCT, SCORE, Thresholds
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Images, Samples
 from turing_jax.errors import TuringError, missing_extra
@@ -128,7 +128,7 @@ def export_onnx(
     # A program that takes all the outputs of a plain export still gets just these six.
     names = [*OUTPUTS, *["probabilities"] * (any_size or accepting or covering)]
     names += ["accepted"] * accepting + ["candidates"] * covering
-    names += [MAP] * (MAP in scorer.head.reported)
+    names += [name for name in (MAP, PRODUCT) if name in scorer.head.reported]
 
     def encoded(x: jax.Array) -> jax.Array:
         return nnx.clone(scorer.encoder)(x)["embedding"]
@@ -165,7 +165,12 @@ def export_onnx(
         "class_names": description.class_names,
         "reasons": scorer.verdict.reasons,
         "false_alarm_rate": limits.false_alarm_rate,
-        **({"map_threshold": limits.score_above} if MAP in outputs and held else {}),
+        **(
+            {"map_threshold": np.squeeze(limits.score_above).tolist()}
+            if MAP in outputs and held
+            else {}
+        ),
+        **({"products": description.products} if description.products else {}),
         "id": model.id,
         **taken.facts(),
         "probe": probe,

@@ -8,7 +8,7 @@ import scipy
 from jaxtyping import Bool, Float, Int
 
 from turing_jax.calibration import conformal
-from turing_jax.calibration.verdict import MAP, SCORE, Verdict
+from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE
 from turing_jax.data.discovery.masks import read_mask
 from turing_jax.data.ood import UNSEEN
 from turing_jax.data.readers import Reader
@@ -25,17 +25,22 @@ _BELOW_THE_PEAK = 0.5
 _BINS, _MOST_FALSE = 2**16, 0.3
 
 _RATES = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
+_MISS_RATES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 
 
 def _weights(pixels: int, start: int, end: int, full: int, patches: int) -> np.ndarray:
     """(pixels, patches): linear between the patches' centres. The picture spans start to end."""
     places = (start + (np.arange(pixels) + 0.5) * (end - start) / pixels) * patches / full - 0.5
     apart = abs(places.clip(0, patches - 1)[:, None] - np.arange(patches))
-    return np.maximum(1 - apart, 0).astype(np.float32)
+    seen = abs(places + 0.5 - patches / 2) < patches / 2
+    return (np.maximum(1 - apart, 0) * seen[:, None]).astype(np.float32)
 
 
 def enlarged(grid: np.ndarray, size: tuple[int, int], framing: Any) -> Map:
-    """`size` is the picture's own, and `framing` the model's reader. Margins are cut off."""
+    """`size` is the picture's own, and `framing` the model's reader. Margins are cut off.
+
+    What lies outside its region is 0.
+    """
     shape, (left, top, right, bottom) = framing.shape, framing.box(*size)
     down = _weights(size[0], top, bottom, shape[0], grid.shape[0])
     across = _weights(size[1], left, right, shape[1], grid.shape[1])
@@ -126,34 +131,46 @@ def pixel_metrics(
 
 
 def inspected(
-    verdict: Verdict, reader: Reader, good: Judged, sets: dict[str, Judged]
+    verdict: Any, description: Any, good: Judged, sets: dict[str, Judged]
 ) -> dict[str, Any]:
     """A defect's kind is its label; in a set that was given apart, that set's name."""
-    held, defective = verdict.calibration_size, list(sets.values())
-    kinds, p_values, scores = list[str](), list[float](), list[float]()
-    for name, (samples, outputs) in sets.items():
+    defective, kinds, rate = list(sets.values()), list[str](), verdict.default_rate
+    for name, (samples, _) in sets.items():
         labelled = name == UNSEEN and samples.given_labels is not None
         kinds += map(str, samples.given_labels) if labelled else [name] * len(samples)
-        p_values += outputs["p_value"].tolist()
-        scores += outputs[SCORE + "fused"].tolist()
+    keys = ["p_value", SCORE + "fused", *[PRODUCT] * bool(description.products)]
+    ok = {key: good.outputs[key] for key in keys}
+    bad = {key: np.concatenate([ok[key][:0], *(e.outputs[key] for e in defective)]) for key in keys}
 
-    def counts(rate: float) -> dict[str, Any]:
-        rejected, caught = (
-            verdict.flagged(np.array(p), rate) for p in (good.outputs["p_value"], p_values)
-        )
-        return {"rate": rate, "rejected": int(rejected.sum()), "caught": int(caught.sum())}
+    def counts(rate: float, ok: Batch = ok, bad: Batch = bad) -> dict[str, Any]:
+        rejected, caught = (int(verdict.flagged(each["p_value"], rate).sum()) for each in (ok, bad))
+        return {"rate": rate, "rejected": rejected, "caught": caught}
 
-    caught = verdict.flagged(np.array(p_values), verdict.default_rate)
+    def summed_up(ok: Batch, bad: Batch) -> dict[str, Any]:
+        scores = ok[SCORE + "fused"], bad[SCORE + "fused"]
+        auroc = detection(*scores)["auroc"] if all(map(len, scores)) else None
+        sizes = {"good": len(scores[0]), "defective": len(scores[1])}
+        return sizes | counts(rate, ok, bad) | {"auroc": auroc}
+
+    def of_product(outputs: Batch, number: int) -> Batch:
+        return {key: values[outputs[PRODUCT] == number] for key, values in outputs.items()}
+
+    caught = verdict.flagged(bad["p_value"], rate)
     of_kind = {kind: caught[np.array(kinds) == kind] for kind in sorted(set(kinds))}
-    rates = {rate for rate in _RATES if not conformal.shortfall(held, rate)}
-    rates |= {verdict.default_rate, 1 / (held + 1)} if held else set()
-    found = detection(good.outputs[SCORE + "fused"], np.array(scores)) if kinds else {}
-    return {
-        "good": len(good.samples),
-        "defective": len(kinds),
-        **counts(verdict.default_rate),
+    rates = {each for each in (*_RATES, rate) if not conformal.shortfall(verdict.resolution, each)}
+    known = verdict.defect_p_values
+    miss_rates = [each for each in _MISS_RATES if not conformal.shortfall(len(known), each)]
+    return summed_up(ok, bad) | {
         "kinds": {kind: {"images": len(c), "caught": int(c.sum())} for kind, c in of_kind.items()},
-        "rates": [counts(rate) for rate in sorted(rates)],
-        "auroc": found.get("auroc"),
-        "pixels": pixel_metrics(good, defective, reader),
+        "rates": [counts(each) for each in sorted(rates)],
+        "products": {
+            name: summed_up(of_product(ok, number), of_product(bad, number))
+            for number, name in enumerate(description.products)
+        },
+        "known": {
+            "defective": len(known),
+            "caught": int(verdict.flagged(known, rate).sum()),
+            "rates": [{"miss_rate": m} | counts(verdict.rate_for_misses(m)) for m in miss_rates],
+        },
+        "pixels": pixel_metrics(good, defective, description.reader),
     }

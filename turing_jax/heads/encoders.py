@@ -15,8 +15,8 @@ from jaxtyping import Array, UInt8
 
 from turing_jax.config import Config, numbers
 from turing_jax.data import cache
-from turing_jax.data.discovery.masks import read_mask
-from turing_jax.data.images.preprocess import MARGIN_GREY, Preprocessing
+from turing_jax.data.discovery.masks import marked_pixels
+from turing_jax.data.images.preprocess import MARGIN_GREY
 from turing_jax.data.samples import Images, Samples
 from turing_jax.errors import TuringError
 from turing_jax.heads.forward import BatchedForward
@@ -189,13 +189,13 @@ class PatchTokens(FrozenBackbone):
         super().__init__(replace(description, reader=tile))
         self.shape, self.grid = shape, (shape[0] // self.patch, shape[1] // self.patch)
         self.token_shape = len(self.stage_names), self.shapes[0][-1]
-        self.ignored = Arrays()
+        self.ignored, self.reader = Arrays(), description.reader
 
     def load_weights(self, config: Config) -> None:
         super().load_weights(config)
         if config.inspect.ignore:
-            marked = np.uint8(255) * read_mask(Path(config.inspect.ignore).expanduser(), above=0.5)
-            pixels = Preprocessing((*self.shape[:2], 1), mirror=True)(marked[..., None]) > 127
+            mask = Path(config.inspect.ignore).expanduser()
+            pixels = marked_pixels(mask, self.reader, above=0.5)[..., None] > 0.5
             patches = pixels.reshape(self.grid[0], self.patch, self.grid[1], self.patch).all((1, 3))
             if patches.all() or not pixels.any():
                 raise TuringError(

@@ -15,6 +15,7 @@ from jaxtyping import Array
 from turing_jax.calibration.outliers import far_out
 from turing_jax.calibration.verdict import (
     HEAD_OUTPUTS,
+    PRODUCT,
     SCORE,
     CalibrationSet,
     Constants,
@@ -40,6 +41,7 @@ NEAREST = 3
 AddBatch = Callable[[slice, Mapping[str, Any]], None]
 
 Encode = Callable[[Samples, str], Images]  # the text names a progress bar
+Encoded = tuple[Samples, Images]  # with what the encoder made of them
 DETECTORS_INPUT = "detectors/"
 # Every head gives these, and offers them to detectors.
 RAW_OUTPUTS = ("logits", "features", "exit_logits", "exit_variances")
@@ -59,6 +61,7 @@ class Description:
     dtype: str = "float32"
     probe: tuple[float, ...] = ()  # identifies the code of an own backbone
     constants: Constants = Constants()
+    products: tuple[str, ...] = ()  # of inspection, if there are several
 
     def blueprint(self, backbone: nnx.Module | None = None) -> Blueprint:
         rng = np.random.default_rng([self.config.seed, 0])
@@ -155,13 +158,19 @@ class Scored:
         extra = {name: values[rows] for name, values in self.extra.items()}
         return Scored(self.samples.select(rows), self.head.select(rows), extra)
 
+    def __add__(self, other: "Scored") -> "Scored":
+        extra = {name: np.r_[values, other.extra[name]] for name, values in self.extra.items()}
+        return Scored(self.samples + other.samples, self.head.joined(other.head), extra)
+
     def fair(self) -> "Scored":
         """Those from which a rate may be stated."""
         return self.select(np.flatnonzero(~self.samples.train_only))
 
-    def without_outliers(self, exclusions: ExclusionLog, where: str) -> "Scored":
-        samples = self.samples
-        far = far_out(self.head.raw_evidence, samples.labels, samples.groups, _FAR_EVIDENCE)
+    def without_outliers(
+        self, exclusions: ExclusionLog, where: str, deviations: float = _FAR_EVIDENCE
+    ) -> "Scored":
+        samples, kinds = self.samples, self.extra.get(PRODUCT, self.samples.labels)
+        far = far_out(self.head.raw_evidence, kinds, samples.groups, deviations)
         far &= ~samples.reviewed
         exclusions.add(samples.names[far], where, "outlier")
         return self.select(np.flatnonzero(~far))
@@ -188,6 +197,8 @@ class Head(nnx.Module):
     gates: tuple[float, ...]  # for each but the last
     offers: tuple[str, ...]  # to detectors
     reported: tuple[str, ...] = ()  # further outputs that an evaluation reads
+    verdict_class = Verdict
+    outlier_deviations = _FAR_EVIDENCE
 
     def __call__(self, x: Any) -> dict[str, Any]:
         """Return the `HeadOutputs`, own scores and inputs for detectors, with the batch first."""
@@ -203,6 +214,10 @@ class Head(nnx.Module):
         Return what they learnt from, and if it is known, what it would say of each without it.
         """
         raise NotImplementedError
+
+    def recalibrate(self, verdict: Any, held: Scored, encoded: Images, defects: Encoded) -> None:
+        """Fit the verdict anew, on a site's ordinary images. Only inspection is given `defects`."""
+        verdict.fit(held.calibration_set())
 
     def facts(self) -> dict[str, Any]:
         """For the report: of the `heads`, the `work` up to each, and a `temperature`."""
@@ -255,9 +270,8 @@ class Scorer(nnx.Module):
         posthoc = description.config.posthoc
         names = applicable(posthoc.detectors, head.offers) if detectors is None else detectors
         detector_set = DetectorSet(Setup(len(description.class_names), posthoc.neighbours), names)
-        return cls(
-            encoder, head, Verdict(head.sources, head.gates, description.constants), detector_set
-        )
+        verdict = head.verdict_class(head.sources, head.gates, description.constants)
+        return cls(encoder, head, verdict, detector_set)
 
     @property
     def score_names(self) -> tuple[str, ...]:
@@ -273,7 +287,8 @@ class Scorer(nnx.Module):
         given = {need: outputs.pop(DETECTORS_INPUT + need) for need in self.head.offers}
         outputs = {name: v for name, v in outputs.items() if not name.startswith(DETECTORS_INPUT)}
         with jax.default_matmul_precision("highest"):
-            verdict = self.verdict(HeadOutputs.of(outputs)) | self.verdict.map_of(outputs)
+            verdict = self.verdict(HeadOutputs.of(outputs), outputs.get(PRODUCT))
+            verdict |= self.verdict.map_of(outputs)
             return outputs | self.detectors(given) | verdict
 
     def banked(self, fitted_on: Samples, config: Config) -> Samples:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, PngImagePlugin
 
-from turing_jax.calibration import conformal
 from turing_jax.data.discovery.masks import read_mask
 from turing_jax.data.images.preprocess import picture_of
 from turing_jax.data.ood import OodPart
@@ -177,12 +176,11 @@ def inspection_cases(
     ood: Mapping[str, list[OodPart]],
 ) -> dict[str, list[dict[str, Any]]]:
     """The worst misses and false alarms, and defects that were caught, each under its heading."""
-    held, rate = (metrics["verdict"][key] for key in ("calibration_images", "false_alarm_rate"))
     defective = {name: parts[0].samples for name, parts in ood.items() if len(parts) == 1}
 
     def rising(sets: dict[str, Samples], flagged: bool) -> Iterator[tuple[float, str, Any]]:
         for name in sets:
-            chosen = conformal.flagged(scores[f"{name}/p_value"], held, rate) == flagged
+            chosen = (scores[f"{name}/p_value"] < metrics["verdict"]["p_value_below"]) == flagged
             yield from ((scores[f"{name}/fused"][row], name, row) for row in np.flatnonzero(chosen))
 
     def cards(sets: dict[str, Samples], flagged: bool, most: int) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import scipy
 
 from turing_jax.data.samples import MEANINGS
 from turing_jax.errors import some
@@ -111,9 +112,19 @@ def _promises(metrics: dict[str, Any]) -> list[str]:
     return lines[:_MOST_BROKEN] + ["There are more in the report."] * (len(lines) > _MOST_BROKEN)
 
 
+def _sureness(verdict: dict[str, Any]) -> list[str]:
+    """The true rate at a threshold from n ranks has a beta distribution."""
+    rate, count = verdict["false_alarm_rate"], max(1, verdict["calibration_images"])
+    low, high = scipy.special.betaincinv(rate * (count + 1), (1 - rate) * (count + 1), [0.05, 0.95])
+    return [
+        f"The threshold comes from {count:,} good pictures or groups. Nine in ten such reject "
+        f"between {low:.1%} and {high:.1%} in the long run; more pictures narrow that."
+    ]
+
+
 def _inspected(metrics: dict[str, Any]) -> dict[str, list[str]]:
     found, verdict = metrics["inspection"], metrics["verdict"]
-    caught = ["No defective picture was given, so that is not known."]
+    caught, known = [], found.get("known", {"defective": 0, "rates": []})
     if count := found["defective"]:
         share = with_interval(found["caught"] / count, count)
         caught = [f"{found['caught']} of {count:,}: {share}. The AUROC is {found['auroc']:.3f}."]
@@ -122,13 +133,28 @@ def _inspected(metrics: dict[str, Any]) -> dict[str, list[str]]:
         )
         listed = some([f"{name} {each['caught']} of {each['images']}" for name, each in kinds], 8)
         caught += [f"By kind: {listed}."] if kinds[1:] else []
+    if count := known["defective"]:
+        share = with_interval(known["caught"] / count, count)
+        caught += [f"{known['caught']} of {count:,} known ones, each as if it were new: {share}."]
     share = with_interval(found["rejected"] / found["good"], _independent(metrics, "test"))
     expected = f"where {verdict['false_alarm_rate']:.1%} is expected"
     rejected = [f"{found['rejected']} of {found['good']:,}: {share}, {expected}."]
     answered = {
-        "How many defects are caught?": caught,
-        "How many good parts are rejected?": rejected,
+        "How many defects are caught?": caught
+        or ["That is not known. A few defective pictures, with --add, would tell, and teach it."],
+        "How many good parts are rejected?": rejected + _sureness(verdict),
     }
+    if products := found.get("products"):
+        answered["And of each product?"] = [
+            f"{name}: {each['rejected']} of {each['good']} good rejected"
+            + f", {each['caught']} of {each['defective']} defects caught" * bool(each["defective"])
+            for name, each in products.items()
+        ]
+    if known["rates"]:
+        answered["What does it cost to miss fewer?"] = [
+            f"--miss-rate={each['miss_rate']:g} rejects about {100 * each['rate']:.2g}% of good."
+            for each in known["rates"]
+        ]
     if not verdict["calibration_images"]:
         answered = {"Is there a verdict?": ["No: there are too few distinct good pictures."]}
     if pixels := found["pixels"]:

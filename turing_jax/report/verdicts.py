@@ -39,6 +39,8 @@ def columns_of(chunk: Any, class_names: list[Any], reason: bool, top: int) -> Co
         columns["nearest"] = chunk.nearest.tolist()
     if chunk.embedding is not None:
         columns["embedding"] = chunk.embedding.tolist()
+    if chunk.product is not None:
+        columns["product"] = chunk.product.tolist()
     return columns
 
 

@@ -66,7 +66,7 @@ def mapped(queue: ReviewQueue, item: ReviewItem) -> Response:
         raise TuringError("this model has no maps")
     picture = queue.reader.whole(_as_judged(item))
     heat = defect_maps.enlarged(item.grid, (picture.height, picture.width), queue.reader)
-    mask = defect_maps.marked(heat, item.row["flagged"], queue.limits.score_above)
+    mask = defect_maps.marked(heat, item.row["flagged"], item.threshold)
     return _sent(overlaid(picture, heat, defect_maps.boxes(mask, heat)), _LARGE)
 
 

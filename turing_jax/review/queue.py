@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from turing_jax.calibration.verdict import MAP, thresholds
+from turing_jax.calibration.verdict import MAP, PRODUCT, thresholds
 from turing_jax.data.discovery.manifest import Entry
 from turing_jax.data.discovery.reviews import as_typed, key_of
 from turing_jax.data.discovery.tables import table_rows
@@ -112,6 +112,7 @@ class ReviewItem(NamedTuple):
     embedding: np.ndarray
     nearest: list[int]  # among the model's training names
     grid: np.ndarray | None  # its map, patch by patch
+    threshold: float  # on that map
     doubt: Doubt | None = None
 
     @property
@@ -167,6 +168,7 @@ class ReviewQueue:
                         found["features"][at],
                         found["nearest"][at].tolist() if self.root and "nearest" in found else [],
                         found[MAP][at] if MAP in found else None,
+                        self.limits.score_above[found[PRODUCT][at] if PRODUCT in found else 0],
                     )
                 bar.update(len(chunk))
 

@@ -165,14 +165,16 @@ class Parser(argparse.ArgumentParser):
             help="count images of the model's own groups, where those recur as sites or days do",
         )
 
-    def add_rates(self) -> None:
+    def add_rates(self, without: tuple[str, ...] = ()) -> None:
         for flag, meaning in {
             "--false-alarm-rate": "the share of ordinary images that may be flagged "
             "(default: 0.05, or the lowest that the model can keep)",
             "--error-rate": "add a `decision`: of the accepted images, at most this share is wrong",
             "--coverage": "add `candidates`: classes that include the true one this often",
+            "--miss-rate": "for inspection with known defects: the share of defects that may pass",
         }.items():
-            self.add_argument(flag, type=share, metavar="SHARE", help=meaning)
+            if flag not in without:
+                self.add_argument(flag, type=share, metavar="SHARE", help=meaning)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")

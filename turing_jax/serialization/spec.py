@@ -37,12 +37,15 @@ _SETTINGS = {
 # These change no answer, and are no part of a model's id.
 _PREFERENCES = _same("", "eval.batch_size model.remat")
 _PREFERENCES |= _same("data.", "path_column label_column split_column group_column")
-_DESCRIPTION = stored_as("mean", "std", "dtype", "probe")
+_DESCRIPTION = stored_as("mean", "std", "dtype", "probe", "products")
 _CONSTANTS = stored_as(
     *"false_alarm_rate gate slope depths channels pixel_scales exit_gates dims_for_unit".split(),
     *"logits_per_mean least_variance neighbours peak_patches background_share picture_gate".split(),
+    *"picture_cells worst_cells defect_patches defect_weight".split(),
 )
-_PICTURES = stored_as("shape", "resize", "levels", "mirror", "framing", "short_side", "in_full")
+_PICTURES = stored_as(
+    "shape", "resize", "levels", "mirror", "framing", "short_side", "in_full", "region"
+)
 _RULES = stored_as("true_colours", "sized_decoding", "proportions", "as_shown")
 
 

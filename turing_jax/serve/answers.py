@@ -33,7 +33,7 @@ Share = Annotated[float | None, BeforeValidator(lambda text: None if text is Non
 
 RECENT = 500  # images, over which the share flagged and drift are judged
 
-Rates = tuple[float | None, float | None, float | None]  # false alarms, errors, coverage
+Rates = tuple[float | None, ...]  # of false alarms, errors, coverage and misses
 
 # A decoded picture can take a gigabyte, so few are at work at once.
 _AT_FULL_SIZE = threading.Semaphore(max(2, usable_cores()))
@@ -49,6 +49,7 @@ class Options(BaseModel):
     false_alarm_rate: Share = Field(None, description="the share of ordinary images to flag")
     error_rate: Share = Field(None, description="add `decision`, with this share of errors")
     coverage: Share = Field(None, description="add `candidates`, right this often")
+    miss_rate: Share = Field(None, description="for inspection: the share of defects that may pass")
     top: int = Field(0, ge=0, description="add this many of the likeliest classes")
     explain: bool = Field(False, description="add `reason`, and the `nearest` training images")
     maps: bool = Field(False, description="for inspection: add `map` as a data URL, and `boxes`")
@@ -107,7 +108,7 @@ class ServedModel:
         return self.model.computed(self.model.verdict_outputs(explain=True), Images(inputs))
 
     def facts(self) -> dict[str, Any]:
-        model, rates = self.model, (self.limits.false_alarm_rate, *self.rates[1:])
+        model, rates = self.model, (self.limits.false_alarm_rate, *self.rates[1:3])
         return {
             "model": model.id,
             "classes": model.answers,
@@ -140,9 +141,13 @@ class ServedModel:
         return map_columns(verdicts, urls)
 
     def _limits(self, options: Options) -> Thresholds:
-        asked = options.false_alarm_rate, options.error_rate, options.coverage
-        pairs = zip(asked, self.rates, strict=True)
-        return self._limits_at(*(own if rate is None else rate for rate, own in pairs))
+        alarms, errors, coverage, misses = self.rates
+        # Each of these two sets the other, so either replaces both of the server's.
+        if (options.false_alarm_rate, options.miss_rate) != (None, None):
+            alarms, misses = options.false_alarm_rate, options.miss_rate
+        errors = errors if options.error_rate is None else options.error_rate
+        coverage = coverage if options.coverage is None else options.coverage
+        return self._limits_at(alarms, errors, coverage, misses)
 
     def answer(
         self, files: list[FileBytes], options: Options, compute: Callable[[np.ndarray], Batch]

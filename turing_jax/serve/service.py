@@ -91,7 +91,7 @@ class Monitor:
 class Settings(NamedTuple):
     load: Callable[[], Model]  # called at the start, and at each switch
     access: Access = Access()
-    rates: Rates = (None, None, None)
+    rates: Rates = (None, None, None, None)
     most_bytes: int = 50_000_000
     queue: int = 64
     inbox: Inbox | None = None

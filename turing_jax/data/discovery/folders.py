@@ -68,7 +68,7 @@ def _folder_of_each_role(suggestions: dict[str, files.Suggestion]) -> dict[str, 
     return roles
 
 
-def guessed_roles(tree: Tree, root: Path) -> dict[str, str]:
+def guessed_roles(tree: Tree, root: Path, inspects: bool = False) -> dict[str, str]:
     """Return the folder of each split; nothing if the folders are classes."""
     # A wrapper inside a split, as in seg_train/seg_train/cat, does not hide its classes.
     classes_in = {name: subfolders(_unwrapped(tree[name], set())[1]) for name in tree if name}
@@ -87,7 +87,7 @@ def guessed_roles(tree: Tree, root: Path) -> dict[str, str]:
             return roles
         raise UnclearLayout(f"{roles['train']} in {root} could be a split or a class; {_SETTLE}")
     all_alike = len(alike) > 1 and len(set(map(frozenset, classes_in.values()))) == 1
-    if all_alike or roles.get("train") in alike:
+    if (all_alike and not inspects) or roles.get("train") in alike:
         raise UnclearLayout(
             f"{some(sorted(alike))} in {root} hold the same subfolders, so they look like splits, "
             f"but their roles are unclear; {_SETTLE}"
@@ -114,8 +114,8 @@ def _check_one_product(tree: Tree, folder: Path) -> None:
     for names in products.values():
         if len(names) > 1:
             raise TuringError(
-                f"{some(names)} each hold good pictures and test defects of their own, and need "
-                f"a model each; give one of them, such as {folder / names[0]}"
+                f"{some(names)} each hold good pictures and test defects of their own; add "
+                f"--config=inspect for a model of them all, or give one, as {folder / names[0]}"
             )
 
 
@@ -190,7 +190,9 @@ class Folder:
             classes = classes | {str(entry.label) for entry in splits[role]}
         return splits
 
-    def splits(self, layout: str, classes: set[str]) -> dict[str, list[Entry]]:
+    def splits(
+        self, layout: str, classes: set[str], inspects: bool = False
+    ) -> dict[str, list[Entry]]:
         above, tree = self.top(classes)
         if layout != "auto":
             roles = {} if layout == "classes" else _named_roles(tree, layout, self.root)
@@ -201,15 +203,19 @@ class Folder:
                 found[files.role_of(entry.name.split("/")[len(above) + 1])].append(entry)
             return dict(found)
         has_known_classes = classes & tree.keys()
-        return self.by_roles({} if has_known_classes else guessed_roles(tree, self.root), classes)
+        return self.by_roles(
+            {} if has_known_classes else guessed_roles(tree, self.root, inspects), classes
+        )
 
 
 def read_folder(root: Path, hints: Hints) -> Listing:
     folder, classes = Folder(root, hints.layout == "classes"), set(hints.classes)
-    if hints.layout == "auto":
+    if hints.layout == "auto" and not hints.inspects:
         above, tree = folder.top(classes)
         _check_one_product(tree, root.joinpath(*above))
-    return Listing(folder.splits(hints.layout, classes), root, folder.remarks, folder.others)
+    return Listing(
+        folder.splits(hints.layout, classes, hints.inspects), root, folder.remarks, folder.others
+    )
 
 
 def unlabelled_pictures(root: Path) -> Listing:

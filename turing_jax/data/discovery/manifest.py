@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image
 
-from turing_jax.config import Config, fixed_size
+from turing_jax.config import PATCHES, Config, fixed_size
 from turing_jax.data import cache
 from turing_jax.data.arrays import as_pixels, read_numpy
 from turing_jax.data.cache import decoded
@@ -89,12 +89,13 @@ class Hints(NamedTuple):
     layout: str = "auto"
     columns: dict[str, str] = {}  # the headings of path, label, split and group
     classes: Collection[str] = frozenset()  # a saved model's, which are never taken for splits
+    inspects: bool = False  # then a folder may hold several products
 
     @classmethod
     def of(cls, config: Config) -> "Hints":
         roles = ("path", "label", "split", "group")
         columns = {role: config.data[f"{role}_column"] for role in roles}
-        return cls(config.data.layout, columns)
+        return cls(config.data.layout, columns, inspects=config.method == PATCHES)
 
 
 @dataclass(frozen=True)

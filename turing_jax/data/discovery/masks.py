@@ -4,7 +4,9 @@ import functools
 import re
 import warnings
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path, PurePath
+from typing import Any
 
 import numpy as np
 
@@ -96,6 +98,19 @@ def read_mask(path: Path | str, above: float | None = None) -> np.ndarray:
     return marked(np.atleast_3d(np.asarray(read_picture(path, narrowed=marked))).max(-1)) > 0
 
 
+def marked_pixels(path: Path | str, reader: Any, above: float | None = None) -> np.ndarray:
+    """A mask, framed as the reader frames a picture."""
+    framing = replace(reader, shape=(*reader.shape[:2], 1), resize="bilinear", levels=None)
+    return framing(np.uint8(255) * read_mask(path, above)[..., None])[..., 0] / 255
+
+
+def marked_patches(path: str, reader: Any, grid: tuple[int, int]) -> np.ndarray:
+    """True for each patch that the mask touches. Without one, or if it marks none, for all."""
+    pixels = marked_pixels(path, reader) if path else np.ones(grid)
+    marked = pixels.reshape(grid[0], len(pixels) // grid[0], grid[1], -1).any((1, 3)).ravel()
+    return marked | ~marked.any()
+
+
 def _fault(mask: Path | None, size: list[int]) -> str:
     if mask is None:
         return "has no mask"
@@ -108,7 +123,7 @@ def _fault(mask: Path | None, size: list[int]) -> str:
     return "" if marked.any() else "has a mask that marks nothing"
 
 
-def with_true_masks(defective: Samples) -> Samples:
+def with_true_masks(defective: Samples, fate: str = "are left out of the pixel figures") -> Samples:
     """Fill in `masks`, with "" for none. In a set that has masks, each that fails is named."""
     if defective.root is None:
         return defective
@@ -133,7 +148,7 @@ def with_true_masks(defective: Samples) -> Samples:
         return defective
     faults = list(map(_fault, found, defective.sizes.tolist()))
     if named := [f"{name} {f}" for name, f in zip(defective.names, faults, strict=True) if f]:
-        left_out = f"{len(named)} defective pictures are left out of the pixel figures"
+        left_out = f"{len(named)} defective pictures {fate}"
         warnings.warn(f"{left_out}: {some(named)}", stacklevel=2)
     pairs = zip(found, faults, strict=True)
     return defective.replace(masks=np.array(["" if fault else str(mask) for mask, fault in pairs]))

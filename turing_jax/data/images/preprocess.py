@@ -61,6 +61,8 @@ class Preprocessing:
     framing: str = "pad"
     short_side: int = 0
     in_full: bool = False  # whether large JPEGs are decoded whole, as a published classifier's were
+    # The part that the model sees: left, top, right and bottom, as shares of the picture.
+    region: tuple[float, ...] = ()
 
     @property
     def pads(self) -> bool:
@@ -68,11 +70,15 @@ class Preprocessing:
 
     def leaves(self, shape: Shape) -> bool:
         """Whether pixels of this shape are the model's as they are."""
-        return shape == self.shape and self.framing != "crop"
+        return shape == self.shape and self.framing != "crop" and not self.region
 
     def box(self, height: int, width: int) -> tuple[int, int, int, int]:
         """Where a picture of this size lies in the model's: left, top, right, bottom."""
         full_height, full_width = self.shape[:2]
+        if self.region:  # which fills it, so that the rest of the picture lies outside
+            start, end = np.reshape(self.region, (2, 2))
+            ends = np.array([-start, 1 - start]) * (full_width, full_height) / (end - start)
+            return tuple(ends.round().astype(int).ravel().tolist())
         # In whole numbers, so that the exported graph can find the same.
         least, most = sorted((full_height * width, full_width * height))
         if not self.pads or 10 * most <= round(10 * MOST_STRETCH) * least:
@@ -100,15 +106,20 @@ class Preprocessing:
             return item, item.shape[:2]
         height, width, channels = self.shape
         least = 3 * max(height, width) // 2 if self.rules.sized_decoding and not self.in_full else 0
+        least = int(least / min(np.subtract(self.region[2:], self.region[:2]), default=1))
         picture = read_picture(item, least, self.rules, self._narrowed)
         size = own_size(picture)
         left, top, right, bottom = self.box(*size)
         picture = colour.as_mode(picture, "L" if channels == 1 else "RGB")
         if self.framing == "crop":
             return np.atleast_3d(np.asarray(self._cropped(picture))), size
-        picture = picture.resize(
-            (right - left, bottom - top), Image.Resampling[self.resize.upper()]
-        )
+        how = Image.Resampling[self.resize.upper()]
+        if self.region:
+            across, down = picture.width / (right - left), picture.height / (bottom - top)
+            seen = -left * across, -top * down, (width - left) * across, (height - top) * down
+            seen = tuple(np.minimum(seen, picture.size * 2))
+            return np.atleast_3d(np.asarray(picture.resize((width, height), how, seen))), size
+        picture = picture.resize((right - left, bottom - top), how)
         margins = (top, height - bottom), (left, width - right), (0, 0)
         pixels = np.atleast_3d(np.asarray(picture))
         if self.mirror:

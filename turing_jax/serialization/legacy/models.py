@@ -25,8 +25,15 @@ _ABSENT_CONSTANTS = {
     **{"channels": 128, "pixel_scales": 2, "exit_gates": [3.25, 4.5], "dims_for_unit": 32},
     **{"logits_per_mean": 10.0, "least_variance": 1e-4, "neighbours": 5},
     **{"peak_patches": 10, "background_share": 0.5, "picture_gate": 4.5},
+    **{"picture_cells": 1, "worst_cells": 1, "defect_patches": 20, "defect_weight": 2.0},
 }
-_ABSENT_FRAMING = {"mirror": False, "framing": "pad", "short_side": 0, "in_full": False}
+_ABSENT_FRAMING = {
+    "mirror": False,
+    "framing": "pad",
+    "short_side": 0,
+    "in_full": False,
+    "region": [],
+}
 _FIRST_FORMAT_OF_RULES = {"true_colours": 2, "sized_decoding": 3, "proportions": 4, "as_shown": 4}
 _ORIGIN = [f"{name}_sha256" for name in ("data", "groups", "members", "backbone", "ignore", "code")]
 _RENAMED_IN_3 = {
@@ -79,7 +86,7 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
         reader = _ABSENT_FRAMING | reader | {"rules": rules_of(reader["version"])}
     same = ("class_names", "mean", "std", "dtype", "probe", "detectors", "fingerprinted")
     inference = {key: record[key] for key in same} | {"settings": flatten(settings)}
-    inference |= {"preferences": {}, "reader": reader}
+    inference |= {"preferences": {}, "reader": reader, "products": []}
     inference |= {"constants": _ABSENT_CONSTANTS | record["constants"]}
     return {
         "id": record.get("id", ""),
