@@ -285,3 +285,15 @@ def test_the_manuals_loop_judges_a_cameras_frames(line, tmp_path, monkeypatch, c
         "ok",
         "defective",
     ]
+
+
+def test_a_small_product_is_no_cluster_of_copies(small_vit, tmp_path):
+    def parts(count, first, radius):
+        disc = np.hypot(*np.indices((112, 112)) - 56)[..., None] < radius
+        return [np.where(disc, each // 8, each // 8 + 200) for each in textures(count, first)]
+
+    saved(tmp_path / "data/A", textures(40))
+    saved(tmp_path / "data/B", parts(7, 100, 30))
+    dataset = load_dataset(recipe(small_vit, {"data.name": tmp_path / "data"}))
+    good = dataset.train + dataset.holdout
+    assert len(set(good.groups)) == len(good) > 35

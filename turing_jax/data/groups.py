@@ -134,11 +134,19 @@ def _confirmed(alike: Grouping, samples: Samples, reader: Pictures) -> Grouping:
     return alike
 
 
+def _classes(samples: Samples) -> np.ndarray:
+    """Each product is a class here, or its pictures would be a cluster of copies among the good."""
+    if samples.products is None:
+        return samples.labels
+    of_product = np.where(samples.products == "", -1, abs(_fingerprints(samples.products)))
+    return np.where(samples.labels < 0, samples.labels, of_product)
+
+
 def _alike(samples: Samples, reader: Reader) -> Grouping:
     """The same picture but for saving, turning or noise, whatever its label. They have sketches."""
     exact = grouped_by(samples.hashes.tolist())
     distinct = samples.select(rows := firsts(exact))
-    near, labels = np.arange(len(rows)), distinct.labels
+    near, labels = np.arange(len(rows)), _classes(distinct)
     for view in reader.views(distinct.sketches):
         near = merged(near, near_copies(view, labels, reader.farthest(view, labels)))
     if isinstance(reader, Pictures) and samples.sizes is not None:
@@ -195,7 +203,7 @@ class Fingerprints(NamedTuple):
             return cls(samples.hashes[rows])
         names = [] if samples.group_names is None else _named(samples.group_names, samples)
         groups = np.unique(_fingerprints(filter(None, names)))
-        return cls(samples.hashes[rows], samples.sketches[rows], samples.labels[rows], groups)
+        return cls(samples.hashes[rows], samples.sketches[rows], _classes(samples)[rows], groups)
 
     def joined(self, other: "Fingerprints") -> "Fingerprints":
         hashes = np.union1d(self.hashes, other.hashes)
@@ -222,12 +230,12 @@ class Fingerprints(NamedTuple):
         if not self.sketches.size or found.all():
             return found
         rest, places = samples.select(~found), np.flatnonzero(~found)
-        labels = np.r_[self.labels, rest.labels]
+        labels = np.r_[self.labels, _classes(rest)]
         for view in reader.views(np.concatenate([self.sketches, reader.sketches_of(rest)])):
             farthest = reader.farthest(view[:stored], self.labels)
             grouping = near_copies(view, labels, farthest, stored)
             old, new = np.split(grouping, [stored])
             for row in np.flatnonzero(new < stored):
-                theirs, own = self.labels[old == new[row]], rest.labels[row]
+                theirs, own = self.labels[old == new[row]], labels[stored + row]
                 found[places[row]] |= own == -1 or own >= 0 and (own in theirs or -1 in theirs)
         return found
