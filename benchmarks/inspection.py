@@ -1,7 +1,6 @@
 """The recipe `inspect` beside nearest neighbours and PatchCore, on sets in MVTec's layout.
 
   python -m benchmarks.inspection sets/* --anomalib=other_venv/bin/python
-  python -m benchmarks.inspection sets/* --pictures=16,32     # from fewer good pictures
 
 Finished runs are reused.
 """
@@ -17,7 +16,7 @@ from PIL import Image
 
 from turing_jax import experiment, load, metrics
 from turing_jax.calibration.verdict import MAP
-from turing_jax.config import Config, items, load_config, override
+from turing_jax.config import Config, load_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.discovery.masks import with_true_masks
 from turing_jax.data.samples import Samples
@@ -93,7 +92,6 @@ def main() -> None:
     parser = Parser("benchmarks.inspection", __doc__)
     parser.add_argument("sets", nargs="+", type=local_path)
     parser.add_argument("--workdir", type=local_path, default="runs/inspection")
-    parser.add_argument("--pictures", default="", help="train on this many, in place of the rivals")
     parser.add_argument("--anomalib", metavar="PYTHON", help="one that has it, to run PatchCore")
     flags = parser.parse_args()
     tune(device_per_core=True)
@@ -103,11 +101,7 @@ def main() -> None:
             override(load_config("inspect"), {"data.name": folder}),
             flags.workdir / folder.name,
         )
-        found = {"inspect": _ours(config, run)}
-        for count in items(flags.pictures):
-            fewer = override(config, {"data.train_limit": count})
-            found[f"from {count}"] = _ours(fewer, Path(f"{run}-{count}"))
-        results.append(found if flags.pictures else found | _rivals(config, run, flags.anomalib))
+        results.append({"inspect": _ours(config, run)} | _rivals(config, run, flags.anomalib))
     table = [["figure", "method", *(folder.name for folder in flags.sets), "mean"]]
     for figure in results[0]["inspect"]:
         for method in results[0]:

@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 import turing_jax
 from tests.helpers import documented, rows_in, save_pictures
 from tests.inspection.parts import blotted, miniature, off_the_peak, recipe, texture, textures
+from tests.running import encoded, reviewing, serving
 from turing_jax import TuringError, experiment
 from turing_jax.commands import evaluate, predict
 from turing_jax.data.dataset import load_dataset
@@ -224,6 +225,30 @@ def test_each_product_is_named_and_keeps_its_rate_and_an_unknown_one_is_flagged(
     product, p_values = in_onnx(model, pictures, tmp_path, "product", "p_value")
     assert product[:2].tolist() == [1, 0]
     np.testing.assert_allclose(p_values, model.predict(pictures).p_value, atol=0.01)
+
+
+def test_the_server_names_the_product_and_takes_a_miss_rate(products):
+    model, pictures = turing_jax.load(products[0] / "run"), stained(4, 300)
+    pictures += textures(2, 300, colour=COLOURS["B"])
+    form = [("files", ("a.png", encoded(each))) for each in pictures]
+    with serving(model) as client:
+        rows = client.post("/predict?miss_rate=0.5&maps=true", files=form).json()["results"]
+        refused = client.post("/predict?miss_rate=0.01", files=form)
+    assert [row["product"] for row in rows] == list("AAAABB")
+    assert [row["flagged"] for row in rows] == list(model.predict(pictures, miss_rate=0.5).flagged)
+    assert refused.is_client_error and "needs 99 known defects" in refused.json()["detail"]
+
+
+def test_a_reviews_decisions_teach_the_products(products, small_vit, tmp_path):
+    inbox = saved(tmp_path / "inbox", [*stained(2, 400), texture(400, colour=COLOURS["B"])])
+    table, labels = tmp_path / "reviewed.csv", {"0.png": "defective", "1.png": "defective"}
+    with reviewing(turing_jax.load(products[0] / "run"), [inbox], table) as client:
+        for card in client.get("/api/queue").json()["cards"]:
+            decision = {"decision": "relabel", "label": labels.get(Path(card["name"]).name, "ok")}
+            client.post("/api/decisions", json={card["key"]: decision}).raise_for_status()
+    config = recipe(small_vit, {"data.name": products[0] / "data", "data.add": table})
+    assert experiment.run(config, tmp_path / "run")["inspection"]["known"]["defective"] == 2
+    assert len(load_dataset(config).train + load_dataset(config).holdout) == 24 + 12 + 1
 
 
 def test_calibrating_one_product_leaves_the_other_as_it_was(products):
