@@ -10,6 +10,7 @@ import ctypes
 import functools
 import gc
 import importlib
+import math
 import mmap
 import os
 import platform
@@ -31,6 +32,7 @@ _FILLER_BYTES, _LONG_RUN_BYTES, _MOST_FILLERS = (2**16, 2**13, 2**10), 2**18, 2*
 _ALIGNMENT_BYTES = 96  # what glibc adds to a request, to align it to 64
 _TOLERATED_BYTES = 2**24
 
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's, under cgroup v2
 _MOST_CPU_DEVICES, _LEAST_SHARE = 4, 1e-9  # each device holds its own copy of the weights
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -193,7 +195,13 @@ def usable_cores() -> int:
     """XLA sizes its own threads by NPROC, if that is set."""
     if (allowed := os.getenv("NPROC", "")).isdigit():
         return max(1, int(allowed))
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with contextlib.suppress(OSError, ValueError):  # no such file, or the quota "max"
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def tune(*, device_per_core: bool, cpu_only: bool = False) -> None:
