@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -159,3 +161,18 @@ def test_known_defects_raise_a_patch_as_scikit_learns_regression_without_its_gro
         np.testing.assert_allclose(left_out[row].of_patches, expected(row, others), atol=1e-4)
     found = known_defects.raised(regression, PICTURES[9], np.float32(gaps[[9]]), Constants())
     np.testing.assert_allclose(found[0], expected(9, range(12)), atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [(2, 60_000), (200_000, 8)])
+def test_the_map_of_a_strip_takes_memory_in_step_with_its_pixels(size):
+    grid, framing = (
+        np.ones((146, 146), np.float32),
+        Preprocessing((2044, 2044, 3), framing="stretch"),
+    )
+    enlarged(grid, (2, 2), framing)  # for the imports
+    tracemalloc.start()
+    heat = enlarged(grid, size, framing)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(heat, np.ones(size), rtol=1e-6)
+    assert peak < 50 * heat.size

@@ -28,12 +28,15 @@ _RATES = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 _MISS_RATES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 
 
-def _weights(pixels: int, start: int, end: int, full: int, patches: int) -> np.ndarray:
-    """(pixels, patches): linear between the patches' centres. The picture spans start to end."""
+def _weights(pixels: int, start: int, end: int, full: int, patches: int) -> Any:
+    """Sparse (pixels, patches): linear between their centres. The picture spans start to end."""
     places = (start + (np.arange(pixels) + 0.5) * (end - start) / pixels) * patches / full - 0.5
-    apart = abs(places.clip(0, patches - 1)[:, None] - np.arange(patches))
     seen = abs(places + 0.5 - patches / 2) < patches / 2
-    return (np.maximum(1 - apart, 0) * seen[:, None]).astype(np.float32)
+    share, before = np.modf(places.clip(0, patches - 1))
+    weights = np.float32(np.c_[1 - share, share] * seen[:, None])
+    columns = np.c_[before, before + 1].clip(0, patches - 1).astype(int)
+    parts = weights.ravel(), columns.ravel(), 2 * np.arange(pixels + 1)
+    return scipy.sparse.csr_array(parts, (pixels, patches))
 
 
 def enlarged(grid: np.ndarray, size: tuple[int, int], framing: Any) -> Map:
@@ -44,7 +47,8 @@ def enlarged(grid: np.ndarray, size: tuple[int, int], framing: Any) -> Map:
     shape, (left, top, right, bottom) = framing.shape, framing.box(*size)
     down = _weights(size[0], top, bottom, shape[0], grid.shape[0])
     across = _weights(size[1], left, right, shape[1], grid.shape[1])
-    return down @ grid @ across.T
+    # The shorter side first, so that a strip needs no table of its length by the patches.
+    return down @ (grid @ across.T) if size[0] > size[1] else (down @ grid) @ across.T
 
 
 def marked(heat: Map, flagged: bool, threshold: float) -> Mask:
