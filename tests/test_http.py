@@ -1,14 +1,19 @@
 """Who may ask, and how much they may send."""
 
+import contextlib
+import re
+import select
+import shutil
 import socket
+import subprocess
 import urllib.error
 import urllib.request
 
 import pytest
 
 import turing_jax
-from tests.helpers import digits
-from tests.running import encoded, raw, reviewing, serving
+from tests.helpers import ROOT, digits
+from tests.running import client_of, encoded, raw, reviewing, serving, until
 from turing_jax import TuringError, http
 from turing_jax.runtime import listening as access
 from turing_jax.runtime.listening import Access
@@ -128,10 +133,74 @@ def test_a_body_past_the_limit_is_refused_before_it_is_read(model):
             opener.open(f"{client.base_url}/predict", bytes(30_000_000))
 
 
-def test_a_client_that_stalls_gives_up_its_place(model, monkeypatch):
-    monkeypatch.setattr(http, "STALL_SECONDS", 0.1)
+def test_a_body_that_trickles_gives_up_its_place(model, monkeypatch):
+    monkeypatch.setattr(http, "BODY_SECONDS", 0.5)
     with serving(model, queue=1) as client:
-        with raw(client, "POST /predict HTTP/1.1\r\nContent-Length: 100", b"x") as stalled:
-            assert stalled.recv(99).startswith(b"HTTP/1.1 408")
+        with raw(client, "POST /predict HTTP/1.1\r\nContent-Length: 1000") as slow:
+            for _ in range(999):
+                if select.select([slow], [], [], 0.02)[0]:
+                    break
+                slow.sendall(b"x")
+            else:
+                pytest.fail("each byte put off the deadline")
+            assert slow.recv(99).startswith(b"HTTP/1.1 408")
         monkeypatch.undo()
         assert client.post("/predict", content=PNG).is_success
+
+
+def test_half_a_head_is_not_waited_for_and_a_load_balancer_closes_first(model, monkeypatch):
+    assert http.server_for(None).config.timeout_keep_alive > 60
+    monkeypatch.setattr(http, "IDLE_SECONDS", 2)
+    with serving(model) as client:
+        first = socket.create_connection(("127.0.0.1", client.base_url.port), 60)
+        with first, raw(client, "GET /health HTTP/1.1") as later:
+            first.sendall(b"POST /predict HT")
+            assert any(b"healthy" in later.recv(999) for _ in range(2))
+            later.sendall(b"POST /predict HT")
+            assert first.recv(99) == later.recv(99) == b""
+
+
+@contextlib.contextmanager
+def behind_nginx(folder, port, page, server):
+    """With the manual's own block."""
+    block = (ROOT / "docs/serving.md").read_text().partition("```nginx")[2].partition("```")[0]
+    for usual, client in ((":8000/", server), (":8001/", page)):
+        block = block.replace(usual, f":{client.base_url.port}/")
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    (folder / "nginx.conf").write_text(
+        "daemon off; master_process off; pid pid; events {} http { access_log off;"
+        + "".join(f"{kind}_temp_path {kind};" for kind in kinds)
+        + f"server {{ listen 127.0.0.1:{port}; {block} }} }}"
+    )
+    with subprocess.Popen(["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as nginx:
+        try:
+            until(lambda: not socket.socket().connect_ex(("127.0.0.1", port)), 20)
+            with client_of(port) as client:
+                yield client
+        finally:
+            nginx.terminate()
+
+
+@pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
+def test_both_work_under_a_path_of_nginx_and_other_sites_stay_out(model, one_picture, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        site = f"lab.example:{(port := free.getsockname()[1])}"
+    allowed = listening(f"--allow-host={site}", "--token=s3cret")[1]
+    with (
+        reviewing(model, *one_picture, allowed) as page,
+        serving(model, access=allowed) as server,
+        behind_nginx(tmp_path, port, page, server) as client,
+    ):
+        assert client.get("/review/?token=s3cret", follow_redirects=True).url.path == "/review/"
+        (card,) = client.get("/review/api/queue").json()["cards"]
+        client.headers["authorization"] = "Bearer s3cret"
+        decision = {card["key"]: {"decision": "discard"}}
+        for origin, status in ((site, 200), ("other.example", 403), ("lab.example:1", 403)):
+            headers = {"origin": f"http://{origin}"}
+            saved = client.post("/review/api/decisions", json=decision, headers=headers)
+            judged = client.post("/model/predict", content=PNG, headers=headers)
+            assert saved.status_code == judged.status_code == status
+        docs = client.get("/model/docs")
+        schema = client.get(docs.url.join(re.search("url: '(.+)'", docs.text)[1]))
+        assert schema.url.join(schema.json()["servers"][0]["url"]).path == "/model/"
+        assert client.get("/model/ready/").status_code == 404

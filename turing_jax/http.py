@@ -6,6 +6,7 @@ import json
 import secrets
 import signal
 import socket
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,14 +19,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from turing_jax.errors import Interrupted
 from turing_jax.runtime.listening import Access, is_loopback
+from turing_jax.runtime.process import usable_cores
 
 HUNG_UP = 499  # as nginx counts a client that has gone
-STALL_SECONDS, _LINGER_SECONDS = 30, 5
+BODY_SECONDS, _LINGER_SECONDS, _SECONDS_TO_FINISH = 60, 5, 120
+IDLE_SECONDS = 75  # load balancers keep a connection for 60, and must be the ones to close it
 
-_SECONDS_TO_FINISH = 120
+# A decoded picture can take a gigabyte, so few are at work at once.
+AT_FULL_SIZE = threading.Semaphore(max(2, usable_cores()))
 
 
 def as_json(value: Any, status: int = 200) -> Response:
@@ -62,6 +67,7 @@ class _Exchange:
         self._receive, self._send, self.guard = receive, send, guard
         self.stated, self.size = int(request.headers.get("content-length", 0)), 0
         self.unread = bool(self.stated or "transfer-encoding" in request.headers)
+        self.deadline = asyncio.get_running_loop().time() + BODY_SECONDS
 
     def check_size(self) -> None:
         if max(self.stated, self.size) > self.guard.most_bytes:
@@ -75,11 +81,11 @@ class _Exchange:
 
     async def receive(self) -> Message:
         try:
-            async with asyncio.timeout(STALL_SECONDS if self.unread else None):
+            async with asyncio.timeout_at(self.deadline if self.unread else None):
                 message = await self._next()
         except TimeoutError:
             self.unread = False
-            raise HTTPException(408, f"no more of the body came in {STALL_SECONDS} s") from None
+            raise HTTPException(408, f"the body did not arrive within {BODY_SECONDS} s") from None
         if message["type"] == "http.request":
             self.size += len(message.get("body", b""))
             self.check_size()
@@ -113,8 +119,13 @@ class Guard:
     def _check_site(self, request: Request) -> None:
         """Any web page can make a browser call this machine, also under a name of its own."""
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
-        if origin is not None and origin.lower().partition("://")[2] != host:
-            raise HTTPException(403, "pages of other sites may not call this one")
+        if origin is not None and origin.lower().partition("://")[2] not in (
+            host,
+            *self.access.sites,
+        ):
+            raise HTTPException(
+                403, "pages of other sites may not call this one; --allow-host names a proxy"
+            )
         if not self.for_browsers and (self.access.token or self.access.waived):
             return
         with contextlib.suppress(ValueError):
@@ -161,15 +172,43 @@ class Guard:
             await Response(status_code=HUNG_UP)(scope, receive, send)
 
 
+class _Connection(H11Protocol):
+    """Uvicorn itself would wait for ever for the rest of a request's head."""
+
+    _timer: asyncio.TimerHandle
+
+    def _expect_a_head(self) -> None:
+        self._timer = self.loop.call_later(IDLE_SECONDS, self._close_if_still, self.cycle)
+
+    def _close_if_still(self, last_request: Any) -> None:
+        if self.cycle is last_request:
+            self.transport.close()
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._expect_a_head()
+
+    def on_response_complete(self) -> None:
+        self._timer.cancel()
+        self._expect_a_head()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+
 def server_for(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
+        http=_Connection,
         ws="none",
         log_config=None,  # its own would close every log handler of the process
         log_level="warning",
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=_SECONDS_TO_FINISH,
     )
     return uvicorn.Server(config)

@@ -14,6 +14,7 @@ from tests.helpers import ROOT, arrays_in, blobs, digits, noise, rows_in, save_d
 from tests.running import encoded, reviewing
 from turing_jax import TuringError
 from turing_jax.data.discovery import reviews
+from turing_jax.heads import defect_maps
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.review import decision_log, queue
 from turing_jax.review.queue import doubtful_labels
@@ -175,6 +176,15 @@ def test_an_inspection_shows_maps_and_speaks_of_defects(tmp_path):
     assert [cards[f"{at}.png"]["label"] for at in (0, 1)] == expected["prediction"].tolist()
     red, _, blue = drawn[np.unravel_index(expected["maps"][1].argmax(), drawn.shape[:2])]
     assert red > blue + 50
+
+
+def test_a_large_pictures_map_is_drawn_at_the_size_that_is_shown(tmp_path, monkeypatch):
+    Image.new("RGB", (3000, 1500)).save(tmp_path / "large.png")
+    model, sizes = turing_jax.load(ROOT / "tests/fixtures/inspect_v5", batch_size=1), []
+    with reviewing(model, [tmp_path], tmp_path / "r.csv") as client:
+        monkeypatch.setattr(defect_maps, "boxes", lambda mask, _: sizes.append(mask.shape) or [])
+        drawn = picture(client, f"/pictures/map/{cards_of(client)['large.png']['key']}")
+    assert sizes == [drawn.shape[:2]] == [(512, 1024)]
 
 
 @pytest.mark.slow

@@ -9,11 +9,15 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import turing_jax
-from tests.helpers import ROOT, TURING, command, digits, error_line, noise
+from tests.helpers import ROOT, TURING, blobs, command, digits, error_line, noise
 from tests.running import commanded, encoded, raw, serving, until
+from turing_jax.data.images.decode import FileBytes
+from turing_jax.data.readers import Pictures
 from turing_jax.heads import forward
 
 PNG = encoded(digits()[0][0])
@@ -96,6 +100,45 @@ def test_clients_that_hang_up_cost_no_work(model):
         until(lambda: 'status="499"} 51' in client.get("/metrics").text)
         assert client.service.under_way == 0
     assert sum(sizes) == 11
+
+
+def test_large_pictures_hold_up_no_small_one_and_stop_when_their_clients_go(model, monkeypatch):
+    large, begun, go = encoded(Image.new("1", (7000, 7000))), [], threading.Event()
+    part = b'--x\r\nContent-Disposition: form-data; name="f"; filename="f"\r\n\r\n'
+    body, decode = 16 * (part + large + b"\r\n") + b"--x--", Pictures.decode
+    head = f"POST /predict HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
+
+    def slowly(reader, item):
+        if item.content == large:
+            begun.append(item)
+            go.wait()
+        return decode(reader, FileBytes(PNG))
+
+    with serving(model) as client:
+        answer, hung_up = client.service.answer, []
+        client.service.answer = lambda *given: hung_up.append(given[-1]) or answer(*given)
+        monkeypatch.setattr(Pictures, "decode", slowly)
+        monkeypatch.setattr("turing_jax.serve.answers.AT_FULL_SIZE", threading.Semaphore(2))
+        form = head + "Content-Type: multipart/form-data; boundary=x"
+        try:
+            with raw(client, form, body), raw(client, form, body), raw(client, form, body):
+                until(lambda: len(begun) == 2 and len(hung_up) == 3)
+                assert post(client).is_success
+            until(lambda: all(each.is_set() for each in hung_up[:3]))
+        finally:
+            go.set()
+        until(lambda: client.service.under_way == 0)
+    assert len(begun) == 2
+
+
+def test_a_model_that_can_prove_no_error_rate_is_not_switched_to(capsys):
+    (x, labels), rng = blobs(600, 0), np.random.default_rng(0)
+    models = [turing_jax.fit_features(x, each) for each in (rng.permutation(labels), labels)]
+    good = models[1].id
+    with serving(models.pop, rates=(None, 0.05, None, None)) as client:
+        client.service.switch().result()
+        assert client.get("/model").json()["model"] == good
+    assert "not switched: " in capsys.readouterr().err
 
 
 def test_when_the_model_dies_no_request_hangs_and_it_is_unhealthy(model):

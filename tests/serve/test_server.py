@@ -15,8 +15,9 @@ from tests.helpers import ROOT, arrays_in, blobs, digits, noise, scenes
 from tests.running import encoded, serving
 from turing_jax import TuringError
 from turing_jax.commands import predict
+from turing_jax.data.images.decode import FileBytes
+from turing_jax.data.readers import Pictures
 from turing_jax.report.pictures import overlaid
-from turing_jax.serve import inbox
 from turing_jax.serve.inbox import Inbox
 
 PIXELS = digits()[0]
@@ -230,7 +231,9 @@ def test_keep_stores_the_doubtful_pictures_once_as_they_came(model, tmp_path):
     bodies, found = list(map(encoded, pixels)), model.predict(pixels, error_rate=0.05)
     assert found.flagged.sum() < (found.decision == "review").sum() < 60
     form = [("files", ("../../..\\.a b.html", each)) for each in (*bodies, b"no picture")]
-    with serving(model, inbox=Inbox(tmp_path / "in", 10**6), rates=(None, 0.05, None)) as client:
+    with serving(
+        model, inbox=Inbox(tmp_path / "in", 10**6), rates=(None, 0.05, None, None)
+    ) as client:
         for _ in range(2):
             client.post("/predict", files=form)
     kept = [path for path in tmp_path.rglob("*") if path.is_file()]
@@ -239,10 +242,7 @@ def test_keep_stores_the_doubtful_pictures_once_as_they_came(model, tmp_path):
     assert {(path.parent.name, path.name[16:]) for path in kept} == {("in", "-_a_b.png")}
 
 
-def test_a_full_inbox_deletes_nothing_and_goes_on_once_there_is_room(
-    model, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.setattr(inbox, "_SECONDS_BETWEEN_COUNTS", 0)
+def test_a_full_inbox_deletes_nothing_and_goes_on_once_there_is_room(model, tmp_path, capsys):
     (mine := tmp_path / "mine.txt").write_text("x" * 1000)
     bodies = list(map(encoded, noise(5)))
     with serving(model, inbox=Inbox(tmp_path, 1000 + 2 * len(bodies[0]) + 50)) as client:
@@ -252,6 +252,33 @@ def test_a_full_inbox_deletes_nothing_and_goes_on_once_there_is_room(
         client.post("/predict", content=bodies[-1])
     assert bodies[-1] in [path.read_bytes() for path in tmp_path.iterdir()]
     assert capsys.readouterr().err.count("it is full") == 1
+
+
+def test_two_servers_share_an_inboxs_limit_and_it_warns_each_time_it_fills(tmp_path, capsys):
+    files = [FileBytes(encoded(each, "BMP")) for each in noise(12)]
+    inboxes = [Inbox(tmp_path, 3 * len(files[0].content)) for _ in range(2)]
+    for some in (files[:6], files[6:]):
+        for number, file in enumerate(some):
+            inboxes[number % 2].keep(file)
+        assert len(kept := list(tmp_path.iterdir())) == 3
+        assert capsys.readouterr().err.count("it is full") == 2
+        for path in kept:
+            path.unlink()
+
+
+def test_every_counter_starts_at_zero(model):
+    with serving(model) as client:
+        found = scraped(client)
+    assert {found["turing_predictions_total", str(name)] for name in model.answers} == {0}
+    assert found["turing_requests_total", "503"] == found["turing_switches_total", "failed"] == 0
+    assert not [key for key in found if key[0].endswith("_created")]
+
+
+def test_too_many_pixels_to_map_are_refused_from_the_headers(monkeypatch):
+    form = [("files", encoded(Image.new("1", (5000, 4000))))] * 5
+    with serving(turing_jax.load(ROOT / "tests/fixtures/inspect_v5", batch_size=1)) as client:
+        monkeypatch.setattr(Pictures, "decode", lambda *_: 1 / 0)
+        assert client.post("/predict?maps", files=form).status_code == 413
 
 
 def test_without_keep_no_picture_touches_the_disk(client, monkeypatch):

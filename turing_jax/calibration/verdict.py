@@ -314,6 +314,7 @@ class Thresholds(NamedTuple):
     doubt_below: float | None
     least_probability: np.ndarray | None  # for each class
     notes: tuple[str, ...] = ()  # what whoever asked should be told
+    unproven: str = ""  # why the error rate lets no image be accepted
 
     def __call__(self, found: dict[str, Any]) -> dict[str, Any]:
         """Return `flagged`, and `accepted` and `candidates` if they were asked for."""
@@ -349,13 +350,13 @@ def thresholds(
             "a model of one class can promise no error rate and no coverage: it has never seen "
             "what a wrong image looks like. Go by `flagged`"
         )
-    doubt_below = least = None
+    doubt_below, least, unproven = None, None, ""
     if error_rate is not None:
         bound = verdict.acceptance(error_rate, false_alarm_rate)
         if bound.too_few:
             raise TuringError(bound.shortfall)
-        if bound.shortfall:
-            notes.append(f"{bound.shortfall}. Every image goes to review")
+        if unproven := bound.shortfall:
+            notes.append(f"{unproven}. Every image goes to review")
         doubt_below = bound.doubt_below
     if coverage is not None:
         least = verdict.least_probabilities(classes, coverage)
@@ -365,5 +366,5 @@ def thresholds(
     tables = np.atleast_2d(verdict.state["calibration"])
     score = [conformal.score_threshold(each, false_alarm_rate) for each in tables]
     return Thresholds(
-        false_alarm_rate, p_value, score, doubt_below, least, tuple(filter(None, notes))
+        false_alarm_rate, p_value, score, doubt_below, least, tuple(filter(None, notes)), unproven
     )

@@ -15,7 +15,7 @@ from turing_jax.data.images.decode import FileBytes, file_and_frame, open_file
 from turing_jax.data.images.preprocess import picture_of
 from turing_jax.errors import TuringError
 from turing_jax.heads import defect_maps
-from turing_jax.http import Guard, as_json, handle_refusals
+from turing_jax.http import AT_FULL_SIZE, Guard, as_json, handle_refusals
 from turing_jax.report.pictures import overlaid, thumbnail
 from turing_jax.review.decision_log import DecisionLog
 from turing_jax.review.queue import ReviewItem, ReviewQueue
@@ -56,15 +56,22 @@ def small(queue: ReviewQueue, item: ReviewItem) -> Response:
     return _sent(picture_of(queue.reader(_as_judged(item))), _SMALL)
 
 
+def _shrunk(queue: ReviewQueue, item: ReviewItem) -> Image.Image:
+    with AT_FULL_SIZE:
+        picture = queue.reader.whole(_as_judged(item))
+        picture.thumbnail((_LARGE, _LARGE))
+    return picture
+
+
 def large(queue: ReviewQueue, item: ReviewItem) -> Response:
-    picture = queue.reader.whole(_as_judged(item))
+    picture = _shrunk(queue, item)
     return _sent(picture.convert("L") if queue.reader.shape[2] == 1 else picture, _LARGE)
 
 
 def mapped(queue: ReviewQueue, item: ReviewItem) -> Response:
     if item.grid is None:
         raise TuringError("this model has no maps")
-    picture = queue.reader.whole(_as_judged(item))
+    picture = _shrunk(queue, item)
     heat = defect_maps.enlarged(item.grid, (picture.height, picture.width), queue.reader)
     mask = defect_maps.marked(heat, item.row["flagged"], item.threshold)
     return _sent(overlaid(picture, heat, defect_maps.boxes(mask, heat)), _LARGE)
@@ -133,7 +140,7 @@ class Review:
 
 
 def create_app(queue: ReviewQueue, log: DecisionLog, access: Access) -> FastAPI:
-    app, review = FastAPI(openapi_url=None), Review(queue, log)
+    app, review = FastAPI(openapi_url=None, redirect_slashes=False), Review(queue, log)
     app.add_middleware(Guard, access, _MOST_BYTES, for_browsers=True, headers=_HEADERS)
     handle_refusals(app, {TuringError: 422})
     items = [queue.described(queue.items[key]) for key in queue.order]

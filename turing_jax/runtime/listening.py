@@ -19,6 +19,7 @@ class Access(NamedTuple):
     token: str = ""
     waived: bool = False  # whether anyone who can reach it may use it
     hosts: tuple[str, ...] = ()  # its names, beside localhost and its own address
+    sites: tuple[str, ...] = ()  # a proxy's NAME or NAME:PORT, whose pages are its own
 
 
 def add_flags(parser: Parser, port: int) -> None:
@@ -36,7 +37,7 @@ def add_flags(parser: Parser, port: int) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="a further name it goes by",
+        help="a further name it goes by, or a proxy's, as NAME or NAME:PORT",
     )
 
 
@@ -68,8 +69,10 @@ def listening(flags: argparse.Namespace, what: str) -> tuple[socket.socket, Acce
         raise TuringError(f"cannot listen on {flags.host}, port {flags.port}: {error}") from error
     # Otherwise each answer's body waits 40 ms for its head to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    hosts = tuple(name.lower() for name in (flags.host, socket.gethostname(), *flags.allow_host))
-    return listener, Access(token, flags.no_token, hosts)
+    sites = tuple(map(str.lower, flags.allow_host))
+    hosts: tuple[str, ...] = flags.host.lower(), socket.gethostname().lower()
+    hosts += tuple(re.sub(r"^([^:]+):\d+$", r"\1", site) for site in sites)
+    return listener, Access(token, flags.no_token, hosts, sites)
 
 
 def address_of(listener: socket.socket) -> str:

@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 
 from turing_jax.calibration import drift
 from turing_jax.calibration.verdict import Thresholds, thresholds
+from turing_jax.data.discovery.manifest import Entry
 from turing_jax.data.images.decode import FileBytes
 from turing_jax.data.images.rules import MOST_PIXELS
 from turing_jax.data.readers import Pictures
@@ -23,6 +24,7 @@ from turing_jax.data.samples import Images, Samples
 from turing_jax.deploy.model import SMALL_BATCHES, Model
 from turing_jax.deploy.prediction import Prediction, located, verdicts_of
 from turing_jax.heads.forward import Batch
+from turing_jax.http import AT_FULL_SIZE
 from turing_jax.report.pictures import data_url, encoded, overlaid
 from turing_jax.report.verdicts import Columns, columns_of, map_columns, rows_of
 from turing_jax.runtime.process import release_memory, share, usable_cores
@@ -35,8 +37,9 @@ RECENT = 500  # images, over which the share flagged and drift are judged
 
 Rates = tuple[float | None, ...]  # of false alarms, errors, coverage and misses
 
-# A decoded picture can take a gigabyte, so few are at work at once.
-_AT_FULL_SIZE = threading.Semaphore(max(2, usable_cores()))
+# Small pictures have decoders of their own, so that they never wait for large ones.
+_SMALL_PIXELS, _AT_SMALL_SIZE = 4_000_000, threading.Semaphore(max(2, usable_cores()))
+_PIXELS_IF_UNSTATED = 12_000_000  # as in a phone's HEIC file
 
 _SECONDS_BETWEEN_RELEASES = 5
 
@@ -73,12 +76,26 @@ def _check_count(images: int) -> None:
         raise HTTPException(413, f"a request may hold at most {MOST_IMAGES} images or frames")
 
 
-def _one_at_a_time(chunks: Iterator[Samples]) -> Iterator[Samples]:
-    while True:
-        with _AT_FULL_SIZE:
-            if (samples := next(chunks, None)) is None:
-                return
-        yield samples
+def _check_mapped(pixels: int) -> None:
+    if pixels > MOST_PIXELS:
+        raise HTTPException(413, f"a request's maps may have {MOST_PIXELS:,} pixels in all")
+
+
+def _pixels(entry: Entry) -> int:
+    return entry.header.pixels if entry.header else 0
+
+
+def _in_pieces(entries: list[Entry], most: int) -> Iterator[tuple[list[Entry], int]]:
+    """Each with its pixels, which are no more than the largest picture's."""
+    piece, total = list[Entry](), 0
+    for entry in entries:
+        pixels = _pixels(entry) or _PIXELS_IF_UNSTATED
+        if piece and (len(piece) == most or total + pixels > MOST_PIXELS):
+            yield piece, total
+            piece, total = [], 0
+        piece.append(entry)
+        total += pixels
+    yield piece, total
 
 
 class ServedModel:
@@ -149,8 +166,20 @@ class ServedModel:
         coverage = coverage if options.coverage is None else options.coverage
         return self._limits_at(alarms, errors, coverage, misses)
 
+    def _decoded(self, entries: list[Entry], is_gone: Callable[[], bool]) -> Iterator[Samples]:
+        for piece, pixels in _in_pieces(entries, self.model.at_a_time):
+            with AT_FULL_SIZE if pixels > _SMALL_PIXELS else _AT_SMALL_SIZE:
+                if is_gone():
+                    raise Unavailable("the client has gone")
+                (samples,) = self.reader.stream(piece, self.model.at_a_time)
+            yield samples
+
     def answer(
-        self, files: list[FileBytes], options: Options, compute: Callable[[np.ndarray], Batch]
+        self,
+        files: list[FileBytes],
+        options: Options,
+        compute: Callable[[np.ndarray], Batch],
+        is_gone: Callable[[], bool] = lambda: False,
     ) -> Answer:
         """`compute` gives the model's outputs for up to a batch of inputs."""
         model, limits = self.model, self._limits(options)
@@ -159,17 +188,19 @@ class ServedModel:
         for file in files:
             sources += self.reader.inputs([file]) if of_pictures else [file]  # type: ignore[attr-defined]
             _check_count(len(sources))
-        answer = Answer([], limits.notes, [])
-        for samples in _one_at_a_time(self.reader.stream(sources, model.at_a_time)):
+        if options.maps:
+            _check_mapped(sum(map(_pixels, sources)))
+        answer, arrays = Answer([], limits.notes, []), self.reader.stream(files, model.at_a_time)
+        for samples in self._decoded(sources, is_gone) if of_pictures else arrays:
             own = sources[len(answer.rows) :][: len(samples)] if of_pictures else []
             _check_count(len(answer.rows) + len(samples))
-            if options.maps and (pixels := pixels + samples.sizes.prod(1).sum()) > MOST_PIXELS:
-                raise HTTPException(413, f"a request's maps may have {MOST_PIXELS:,} pixels in all")
+            if options.maps:  # for those whose headers did not tell
+                _check_mapped(pixels := pixels + samples.sizes.prod(1).sum())
             found = self._outputs(samples, names, compute)
             verdicts = verdicts_of(model, found, samples, limits)
             columns = columns_of(verdicts, model.class_names, options.explain, options.top)
             if options.maps:
-                with _AT_FULL_SIZE:
+                with AT_FULL_SIZE:
                     columns |= self._drawn(
                         located(verdicts, found, samples, limits, self.reader), own
                     )

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import prometheus_client as prometheus
 from fastapi import Depends, FastAPI, Query, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -19,7 +20,7 @@ from turing_jax.http import HUNG_UP, Guard, as_json, handle_refusals
 from turing_jax.serve.answers import MOST_IMAGES, Options, Unavailable
 from turing_jax.serve.service import Service
 
-_LONGEST_NAME = 1000
+_TITLE, _LONGEST_NAME = "turing serve", 1000
 WORKING_CALL = "send one as `curl --data-binary @one.png URL`, or several with `-F files=@one.png`"
 _OPEN_PATHS = ("/health", "/ready", "/docs", "/openapi.json")
 _FILE = {"type": "string", "format": "binary"}
@@ -75,7 +76,9 @@ def create_app(service: Service) -> FastAPI:
         service.close()
 
     version = metadata.version("turing-jax")
-    app = FastAPI(title="turing serve", version=version, lifespan=lifespan, redoc_url=None)
+    # No address is absolute, so that a proxy can put it all under any path.
+    relative: Any = {"docs_url": None, "servers": [{"url": "."}], "redirect_slashes": False}
+    app = FastAPI(title=_TITLE, version=version, lifespan=lifespan, redoc_url=None, **relative)
     advice = "; --max-body-mb raises it"
     app.add_middleware(Guard, settings.access, settings.most_bytes, advice, _OPEN_PATHS)
     app.add_middleware(service.monitor.around)
@@ -99,6 +102,10 @@ def create_app(service: Service) -> FastAPI:
             return await _predicted(service, request, options)
         finally:
             service.under_way -= 1
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title=_TITLE)
 
     @app.get("/health")
     async def health() -> Response:

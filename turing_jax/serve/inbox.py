@@ -1,17 +1,17 @@
 """The folder of `--keep`: doubtful pictures, as they were sent, each once."""
 
 import hashlib
+import os
 import re
 import threading
-import time
 from pathlib import Path, PureWindowsPath
 
 from turing_jax.data.images.decode import FileBytes, container_of, open_file, open_with_pillow
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import note
-from turing_jax.runtime.storage import replacing, scratch_folder
+from turing_jax.runtime.storage import exclusive, replacing, scratch_folder
 
-_DIGITS, _LONGEST_STEM, _SECONDS_BETWEEN_COUNTS = 16, 40, 10
+_DIGITS, _LONGEST_STEM = 16, 40
 _ENDINGS = {"DICOM": "dcm", "HEIF": "heic", "JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 
@@ -28,7 +28,8 @@ class Inbox:
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self.folder, self.most_bytes = folder, most_bytes
-        self.missed, self._fault, self._lock = 0, "", threading.Lock()
+        self.size, self.missed, self._fault, self._lock = 0, 0, "", threading.Lock()
+        self._sizes: dict[str, int] = {}
         try:
             with scratch_folder(folder):
                 self._count()
@@ -36,21 +37,22 @@ class Inbox:
             raise TuringError(f"cannot keep pictures in {folder}: {error.strerror}") from error
 
     def _count(self) -> None:
-        """Again now and then, since people move pictures away."""
-        files = [path for path in self.folder.glob("[!.]*") if path.is_file()]
-        self.size = sum(path.stat().st_size for path in files)
-        self._held, self._counted = {path.name[:_DIGITS] for path in files}, time.monotonic()
+        """Before each write, since people move pictures away, and other servers add some."""
+        with os.scandir(self.folder) as entries:
+            files = (each for each in entries if each.name[0] != "." and each.is_file())
+            self._sizes = {f.name: self._sizes.get(f.name) or f.stat().st_size for f in files}
+        if (size := sum(self._sizes.values())) < self.size:
+            self._fault = ""  # so that it is said again, when it next fills up
+        self.size = size
 
     def _write(self, file: FileBytes, checksum: str) -> None:
-        if time.monotonic() - self._counted >= _SECONDS_BETWEEN_COUNTS:
-            self._count()
-        if checksum in self._held:
+        self._count()
+        if any(name.startswith(checksum) for name in self._sizes):
             return
         if self.size + len(file.content) > self.most_bytes:
             raise OSError(f"it is full, at --keep-mb={self.most_bytes / 1e6:g}")
         with replacing(self.folder / _name_for(file, checksum)) as scratch:
             scratch.write_bytes(file.content)
-        self._held.add(checksum)
         self.size += len(file.content)
 
     def keep(self, file: FileBytes) -> None:
@@ -58,7 +60,8 @@ class Inbox:
         checksum = hashlib.sha256(file.content).hexdigest()[:_DIGITS]
         with self._lock:
             try:
-                self._write(file, checksum)
+                with exclusive(self.folder):
+                    self._write(file, checksum)
             except OSError as error:
                 self.missed += 1
                 if (fault := error.strerror or str(error)) != self._fault:

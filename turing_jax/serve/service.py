@@ -15,12 +15,14 @@ from turing_jax.data.images.decode import FileBytes
 from turing_jax.data.readers import Pictures
 from turing_jax.deploy.model import Model
 from turing_jax.errors import TuringError
+from turing_jax.http import HUNG_UP
 from turing_jax.runtime.listening import Access
 from turing_jax.runtime.process import note, printable, release_memory
 from turing_jax.serve.answers import RECENT, Batcher, Options, Rates, ServedModel, Unavailable
 from turing_jax.serve.inbox import Inbox
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_STATUSES = (200, 400, 401, 403, 408, 413, 422, HUNG_UP, 503)
 
 
 class Monitor:
@@ -28,6 +30,7 @@ class Monitor:
 
     def __init__(self, current: Callable[[], ServedModel | None], inbox: Inbox | None) -> None:
         self.current, self.inbox = current, inbox
+        prometheus.disable_created_metrics()
         self.registry = registry = prometheus.CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
@@ -38,6 +41,11 @@ class Monitor:
         self.flagged = counter("flagged", "Scored images that were flagged")
         self.unreadable = counter("unreadable", "Images that could not be scored")
         self.switches = counter("switches", "Attempts to load the model again", "outcome")
+        # A series that begins at 1 shows no increase, so each begins at 0.
+        for status in _STATUSES:
+            self.requests.labels(status)
+        for outcome in ("done", "failed"):
+            self.switches.labels(outcome)
         self.seconds = prometheus.Histogram(
             "turing_request_seconds", "Time to a result", buckets=_BUCKETS, registry=registry
         )
@@ -115,6 +123,10 @@ class Service:
         if self.settings.inbox and not isinstance(model.description.reader, Pictures):
             raise TuringError("--keep keeps pictures, and this model takes embeddings")
         served = ServedModel(model, self.settings.rates)
+        if self.served and served.limits.unproven:
+            raise TuringError(served.limits.unproven)
+        for name in model.answers:
+            self.monitor.predictions.labels(printable(str(name)))
         for text in served.limits.notes:
             note(f"warning: {text}")
         served.warm()
@@ -152,7 +164,7 @@ class Service:
     ) -> dict[str, Any]:
         served = self.ready()
         compute = functools.partial(self.batcher.compute, served, gone=gone)
-        rows, notes, doubtful = served.answer(files, options, compute)
+        rows, notes, doubtful = served.answer(files, options, compute, gone.is_set)
         self.monitor.add(rows)
         for file in doubtful if self.settings.inbox else ():
             self.settings.inbox.keep(file)  # type: ignore[union-attr]

@@ -54,6 +54,7 @@ class Header(NamedTuple):
     frames: tuple[str, ...] = ("",)  # what to add to its name for each picture; nothing, if one
     patient: str = ""  # a DICOM file's PatientID
     too_large: bool = False
+    pixels: int = 0  # of its first picture; 0 if only decoding tells
     fault: str = ""  # why its frames cannot be listed
 
 
@@ -143,16 +144,17 @@ def _frames_in(file: BinaryIO) -> tuple[Any, int]:
     return range(count), MOST_ANIMATION_FRAMES
 
 
-def _is_too_large(file: BinaryIO) -> bool:
+def _sized(file: BinaryIO) -> Header:
     try:
-        check_size(*open_with_pillow(file).size)
+        width, height = open_with_pillow(file).size
+        check_size(width, height)
     except Exception as error:
-        return isinstance(error, (PastLimit, *BOMBS))
-    return False
+        return Header(too_large=isinstance(error, (PastLimit, *BOMBS)))
+    return Header(pixels=width * height)
 
 
 def read_header(file: BinaryIO) -> Header:
-    header = Header(too_large=_is_too_large(file))
+    header = _sized(file)
     try:
         if container_of(file) == "DICOM":
             header = header._replace(patient=str(dicom.tags_of(file).get("PatientID", "")))
