@@ -255,7 +255,9 @@ class Inspection(FrozenFeatures):
 
     def reader(self, config: Config, survey: Survey, rules: Rules, listed: bool) -> Pictures:
         if not (region := numbers(config, "inspect.region", int)):
-            return super().reader(config, survey, rules, listed)
+            reader = super().reader(config, survey, rules, listed)
+            # Products share one size. With margins, an oblong one would be seen too small.
+            return replace(reader, framing="stretch") if survey.labels > 1 else reader
         height, width = np.median(survey.sizes, axis=0).astype(int).tolist()
         left, top, right, bottom = region if len(region) == 4 else (0, 0, 0, 0)
         if not (0 <= left < right <= width and 0 <= top < bottom <= height):

@@ -227,6 +227,17 @@ def test_each_product_is_named_and_keeps_its_rate_and_an_unknown_one_is_flagged(
     np.testing.assert_allclose(p_values, model.predict(pictures).p_value, atol=0.01)
 
 
+def test_a_product_of_other_proportions_fills_the_frame(products, tmp_path):
+    model = turing_jax.load(products[0] / "run")
+    strip = blotted(np.repeat(texture(5), 3, axis=0), 30, 240, (250, 0, 0), 40)
+    found = model.predict([strip], maps=True)
+    row, column = np.unravel_index(found.maps[0].argmax(), strip.shape[:2])
+    assert 230 < row < 290 and 20 < column < 80
+    assert model.description.reader.box(*strip.shape[:2]) == (0, 0, 112, 112)
+    (maps,) = in_onnx(model, [strip], tmp_path, "map")
+    np.testing.assert_allclose(maps[0], found.maps[0], atol=0.5)
+
+
 def test_the_server_names_the_product_and_takes_a_miss_rate(products):
     model, pictures = turing_jax.load(products[0] / "run"), stained(4, 300)
     pictures += textures(2, 300, colour=COLOURS["B"])

@@ -154,7 +154,8 @@ class Listing:
             picture = read_picture(train[row].item, 1, rules, counted, partial(keep_header, row))
             sizes.append(own_size(picture))
             channels = max(channels, len(picture.getbands()))
-        survey = Survey(np.array(sizes), channels, used_levels(counts) if counts.any() else None)
+        levels = used_levels(counts) if counts.any() else None
+        survey = Survey(np.array(sizes), channels, levels, len({each.label for each in train}))
         return replace(self, splits=self.splits | {"train": train}, survey=survey)
 
     def frame_by_frame(self) -> "Listing":
@@ -197,6 +198,7 @@ class Survey(NamedTuple):
     sizes: np.ndarray  # (pictures, 2)
     channels: int
     levels: Levels | None = None
+    labels: int = 1  # distinct ones, in the whole training split
 
     def model_shape(
         self, config: Config, side: int, rules: Rules, patch: int, listed: bool
