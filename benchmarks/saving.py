@@ -2,7 +2,7 @@
 
   python -m benchmarks.saving
 
-In each try a process saves a new model over an old one, and gets SIGTERM or SIGKILL.
+In each try a process saves a new model over an old one, and gets SIGTERM or SIGKILL as it writes.
 Both folders must then open, and after the same save again, hold the new model and the old.
 """
 
@@ -29,11 +29,13 @@ from turing_jax.runtime.process import Parser, run_command
 _SAVER = """
 import os, pickle, sys
 from turing_jax.runtime.process import run_command
+from turing_jax.runtime import storage
+storage.check_room = lambda *_: print(os.getpid(), flush=True)  # the last step before writing
 model = pickle.load(open(sys.argv[1], "rb"))
 for folder in sys.stdin:
     if not os.fork():
         try:
-            run_command(lambda: print(os.getpid(), flush=True) or model.save(folder.strip()))
+            run_command(lambda: model.save(folder.strip()))
         except SystemExit as stop:
             os._exit(stop.code)
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)

@@ -60,7 +60,9 @@ def test_letters_that_differ_in_case_are_asked_about(tmp_path):
 def test_several_products_are_refused_with_the_folder_of_one(tmp_path):
     parts = ("train/good/", "test/good/", "test/bent/", "ground_truth/bent/")
     lay_out(tmp_path, *(f"mvtec/{name}/{part}" for name in ("bottle", "screw") for part in parts))
-    with pytest.raises(TuringError, match="bottle, screw each .* such as .*mvtec/bottle"):
+    with pytest.raises(
+        TuringError, match="bottle, screw each .*=inspect .* one, as .*mvtec/bottle"
+    ):
         classes_in(tmp_path)
     with warnings.catch_warnings(action="error"):
         found = classes_in(tmp_path / "mvtec/bottle")

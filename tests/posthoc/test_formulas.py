@@ -73,7 +73,8 @@ def test_doubt_is_the_probability_of_the_other_classes(rng):
 @pytest.mark.parametrize("rate", [0.05, 0.2])
 def test_verdicts_keep_their_false_alarm_rate(rate, rng):
     draws = [
-        conformal.p_values(rng.standard_normal(99), rng.standard_normal(200)) for _ in range(400)
+        conformal.p_values(rng.standard_normal((1, 99)), rng.standard_normal(200))
+        for _ in range(400)
     ]
     assert conformal.flagged(np.array(draws), 99, rate).mean() == pytest.approx(rate, rel=0.1)
 
