@@ -188,7 +188,7 @@ def test_a_turned_part_is_a_defect_only_where_parts_lie_alike(small_vit, capsys)
     for angles, defective in (([0] * 8, True), ([0, 1.7, 2.2, 2.9, 4.9, 5.6, 1.4, 2.6], False)):
         pictures = list(map(nail, range(8), angles))
         model = turing_jax.fit(pictures, None, miniature(small_vit), config="inspect")
-        assert model.predict(turned).flagged.mean() == pytest.approx(defective, abs=0.25)
+        assert model.predict(turned).flagged.mean() == pytest.approx(float(defective), abs=0.25)
         assert ("any angle" in capsys.readouterr().err) != defective
         assert model.scorer.verdict.calibration_size == 8
 
