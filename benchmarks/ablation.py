@@ -7,17 +7,15 @@ unless it is over two standard errors of the splits, and at least 0.1. Embedding
 """
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
 
 from benchmarks import other_layers
-from benchmarks.ablation_sets import Case, cases
+from benchmarks.ablation_sets import Case, cases, start
 from benchmarks.photos import Bench, Set, joined, judged
 from turing_jax import metrics
 from turing_jax.calibration import fused
@@ -29,7 +27,7 @@ from turing_jax.heads import kernel
 from turing_jax.heads.forward import Batch
 from turing_jax.heads.scorer import Scored
 from turing_jax.report.tables import Table, as_markdown
-from turing_jax.runtime.process import Parser, run_command, tune
+from turing_jax.runtime.process import run_command
 
 _BASE, _CLIPPED = "as it is", "with clipping"
 _ALL_CALIBRATE, _ALL_TRAIN = "outliers set thresholds too", "one class learns its outliers"
@@ -158,13 +156,7 @@ def table(title: str, results: list[list[dict[str, np.ndarray]]]) -> Table:
 
 
 def main() -> None:
-    parser = Parser("benchmarks.ablation", __doc__)
-    parser.add_argument("waste", type=Path)
-    parser.add_argument("inspection", type=Path, help="a folder of sets in MVTec's layout")
-    parser.add_argument("--splits", type=int, default=5)
-    flags, results = parser.parse_args(), []
-    warnings.simplefilter("ignore")
-    tune(device_per_core=False)
+    flags, results = start("benchmarks.ablation", __doc__), []
     for case in cases(flags.waste, flags.inspection, load_config("photos")):
         results.append([measure(case, seed) for seed in range(flags.splits)])
         print(as_markdown(table(case.name, results[-1:])), flush=True)

@@ -1,5 +1,7 @@
 """The five labelled sets of benchmarks/ablation.py, each with changed copies of some pictures."""
 
+import argparse
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,6 +14,7 @@ from benchmarks.photo_changes import Change, blurred, exposed, noisy, resaved
 from benchmarks.photos import Bench, Set, joined
 from turing_jax.config import Config
 from turing_jax.data.images.preprocess import read_picture
+from turing_jax.runtime.process import Parser, tune
 
 _CHANGED = 120  # pictures of each set
 # Half are of kinds that fitted gates are not fitted on.
@@ -61,6 +64,18 @@ def _parts(bench: Bench, folder: Path, good: bool) -> Set:
         paths = [path for path in paths if (path.parent.name == "good") == good]
         sets.append(bench.of((read_picture(str(path)) for path in paths), [label] * len(paths)))
     return joined(sets)
+
+
+def start(name: str, description: str) -> argparse.Namespace:
+    """Read the flags that both ablations take, and set up the process."""
+    parser = Parser(name, description)
+    parser.add_argument("waste", type=Path)
+    parser.add_argument("inspection", type=Path, help="a folder of sets in MVTec's layout")
+    parser.add_argument("--splits", type=int, default=5)
+    flags = parser.parse_args()
+    warnings.simplefilter("ignore")
+    tune(device_per_core=False)
+    return flags
 
 
 def cases(waste: Path, inspection: Path, config: Config) -> Iterator[Case]:

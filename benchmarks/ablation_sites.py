@@ -5,8 +5,6 @@
 It has the sets and splits of benchmarks.ablation, and no batch has labels.
 """
 
-import warnings
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from benchmarks.ablation import draw
-from benchmarks.ablation_sets import Case, cases
+from benchmarks.ablation_sets import Case, cases, start
 from benchmarks.photos import Set, joined, judged
 from turing_jax.calibration import drift
 from turing_jax.calibration.outliers import unknown_kind
@@ -26,7 +24,7 @@ from turing_jax.heads.forward import gathered
 from turing_jax.heads.scorer import Scored, Scorer
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.report.tables import as_markdown
-from turing_jax.runtime.process import Parser, run_command, tune
+from turing_jax.runtime.process import run_command
 
 _SITE, _NEW, _RATE = 90, 25, 0.05  # ordinary pictures, and those of a new kind among them
 _KIND, _GUESS, _BGR = "`unknown_kind`", "`seems_to_guess`", "`seems_bgr`"
@@ -87,13 +85,7 @@ def measure(case: Case, seed: int, noise: Set, bgr: Set) -> dict[tuple[str, str]
 
 
 def main() -> None:
-    parser = Parser("benchmarks.ablation_sites", __doc__)
-    parser.add_argument("waste", type=Path)
-    parser.add_argument("inspection", type=Path, help="a folder of sets in MVTec's layout")
-    parser.add_argument("--splits", type=int, default=5)
-    flags, results = parser.parse_args(), []
-    warnings.simplefilter("ignore")
-    tune(device_per_core=False)
+    flags, results = start("benchmarks.ablation_sites", __doc__), []
     for case in cases(flags.waste, flags.inspection, load_config("photos")):
         pixels, _, _, labels = case.pictures.select(case.changed_rows)
         noise = np.random.default_rng(0).integers(0, 256, pixels[:40].shape, np.uint8)
