@@ -26,8 +26,8 @@ from turing_jax.data.images.tiff import ORIENTATION, deep_grey, pages_of, read_b
 from turing_jax.errors import missing_extra
 
 PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
-# These are TIFFs to Pillow, which would read only their thumbnail.
 NO_VIDEO = "video is not read; docs/inspection.md has a loop over a video's frames"
+# These are TIFFs to Pillow, which would read only their thumbnail.
 RAW_ENDINGS = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw")
 FRAME = r"(?is)^(.*(?<!\.np[yz]))\[([0-9]+)\]$"
 
