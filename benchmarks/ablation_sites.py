@@ -58,8 +58,8 @@ def _refused(scorer: Scorer, images: Set) -> list[bool]:
 def _named_as_bgr(scorer: Scorer, given: Set, swapped: Set) -> list[bool]:
     """The guess: there is drift, and with red and blue swapped back, the pictures look ordinary."""
     found, other = judged(scorer, given), judged(scorer, swapped)
-    evidence, held = drift.bounded(found["evidence"]).mean(0), scorer.verdict.calibration_size
-    source = drift.drifted_source(evidence, found["flagged"].mean(), len(given.labels), held, _RATE)
+    evidence, usual = drift.bounded(found["evidence"]).mean(0), scorer.verdict.usual(_RATE)
+    source = usual.drifted(evidence, found["flagged"].mean(), len(given.labels))
     calmer = (other[SCORE + "fused"] < found[SCORE + "fused"]).mean()
     return [False, source is not None and calmer > 0.8 and other["flagged"].mean() < 0.25]
 

@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.photo_changes import COPIES, HARMFUL, HARMLESS, Change, other_camera
 from benchmarks.plain_recipe import PlainRecipe
 from turing_jax import metrics
-from turing_jax.calibration.drift import bounded, drifted_source
+from turing_jax.calibration.drift import bounded
 from turing_jax.calibration.verdict import (
     HEAD_OUTPUTS,
     SCORE,
@@ -256,19 +256,15 @@ def labels(bench: Bench) -> Table:
 
 def camera(bench: Bench) -> Table:
     scorer, rng = bench.fit(bench.train)[0], np.random.default_rng(0)
-    held, count = scorer.verdict.calibration_size, len(bench.test.labels)
+    usual, count = scorer.verdict.usual(_RATE), len(bench.test.labels)
     table = [["200 batches of test photos", *(f"drift, {n} photos" for n in (30, 100, 250))]]
     for name, change in {"as they are": lambda p: p, "another camera": other_camera}.items():
         found = judged(scorer, bench.photos("test", change))
         table.append([name])
         for size in (30, 100, 250):
             reported = [
-                drifted_source(
-                    bounded(found["evidence"][rows]).mean(0),
-                    found["flagged"][rows].mean(),
-                    size,
-                    held,
-                    _RATE,
+                usual.drifted(
+                    bounded(found["evidence"][rows]).mean(0), found["flagged"][rows].mean(), size
                 )
                 for rows in (rng.permutation(count)[:size] for _ in range(200))
             ]

@@ -5,7 +5,7 @@ from scipy.stats import binom
 from turing_jax import TuringError
 from turing_jax.calibration import conformal
 from turing_jax.calibration.conformal import group_quantiles
-from turing_jax.calibration.drift import drifted_source
+from turing_jax.calibration.drift import Usual
 from turing_jax.calibration.verdict import CalibrationSet, Constants, HeadOutputs, Verdict
 
 
@@ -20,7 +20,7 @@ def test_the_accepted_error_exceeds_its_rate_in_at_most_a_tenth_of_calibrations(
     rng, bounds = np.random.default_rng(0), []
     for _ in range(400):
         doubt = rng.random(1000)
-        bounds.append(conformal.acceptance(doubt, rng.random(1000) < doubt / 5, 0.05).doubt_below)
+        bounds.append(conformal.acceptance(doubt, rng.random(1000) < doubt / 5, 0.05).risk_below)
     assert 0.01 < np.mean(np.array(bounds) > 0.5) <= 0.1
     assert np.median(bounds) > 0.3
 
@@ -29,8 +29,8 @@ def test_a_rate_that_cannot_be_held_says_how_many_images_would():
     doubt = np.arange(100.0)
     assert "needs at least 114" in conformal.acceptance(doubt, doubt < 0, 0.02).shortfall
     unlucky = conformal.acceptance(doubt, doubt == 3, 0.05)
-    assert unlucky.doubt_below == -np.inf and "images like these 100 would do" in unlucky.shortfall
-    assert conformal.acceptance(doubt, doubt < 0, 0.05).doubt_below == np.inf
+    assert unlucky.risk_below == -np.inf and "images like these 100 would do" in unlucky.shortfall
+    assert conformal.acceptance(doubt, doubt < 0, 0.05).risk_below == np.inf
 
 
 def test_candidates_cover_as_often_as_asked():
@@ -56,7 +56,8 @@ def test_one_small_set_gives_both_the_scales_and_an_honest_rate():
 def test_drift_is_reported_of_shifted_batches_and_not_of_ordinary_ones(shift, least, most):
     rng = np.random.default_rng(0)
     batches = rng.normal([shift, 0, 0], size=(300, 40, 3))
-    found = [drifted_source(b.mean(0), rng.binomial(40, 0.05) / 40, 40, 300, 0.05) for b in batches]
+    usual = Usual(("a", "b", "c"), 300, 0.05, 0.05, 0)
+    found = [usual.drifted(b.mean(0), rng.binomial(40, 0.05) / 40, 40) for b in batches]
     assert least <= np.mean([source is not None for source in found]) <= most
 
 
@@ -65,7 +66,7 @@ def test_a_stricter_error_rate_accepts_a_subset():
     for count in rng.integers(100, 2000, 60):
         doubt = rng.random(count)
         wrong = rng.random(count) < rng.uniform(0, 0.02) + rng.uniform(0, 0.2) * doubt**2
-        bounds = [conformal.acceptance(doubt, wrong, rate).doubt_below for rate in rates]
+        bounds = [conformal.acceptance(doubt, wrong, rate).risk_below for rate in rates]
         assert bounds == sorted(bounds)
 
 

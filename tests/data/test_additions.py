@@ -130,9 +130,10 @@ def test_what_cannot_be_added_is_named(pets, tmp_path):
         read("pets", "dog", **{"data.classes": "cat"})
     review(tmp_path / "r.csv", {"inbox/a.png": "cat"})
     PICTURES[50].save(tmp_path / "inbox/a.png")
+    with pytest.warns(UserWarning, match="gone or have changed.*inbox/a.png"):
+        assert len(read("pets", "r.csv").train) == 20
     for source, added, words in [
         ("pets", "inbox", "have no labels"),
-        ("pets", "r.csv", "inbox/a.png, which is gone or has changed"),
         ("pets", "nowhere", "nowhere is neither"),
         ("digits", "dog", "first source"),
     ]:

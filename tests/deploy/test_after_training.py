@@ -11,7 +11,6 @@ from sklearn import metrics
 import turing_jax
 from tests.helpers import digits, noise, save_digits
 from turing_jax import TuringError
-from turing_jax.calibration.drift import BatchSummary
 from turing_jax.deploy.recalibration import seems_to_guess
 
 
@@ -49,8 +48,7 @@ def test_a_class_that_the_model_lacks_is_named_and_counted_as_unseen(model, run_
 
 
 def said_of(model, pixels):
-    verdict = model.scorer.verdict
-    summary = BatchSummary(verdict.reasons, verdict.calibration_size, 0.05)
+    summary = model.batch_summary(0.05)
     summary.add(summary.tally(model.predict(pixels)))
     return summary.text()
 

@@ -7,7 +7,6 @@ import pytest
 from benchmarks import groups
 from tests.helpers import blobs
 from turing_jax import TuringError, fit_features
-from turing_jax.calibration.drift import BatchSummary
 from turing_jax.calibration.verdict import Constants
 from turing_jax.heads.kernel import SolvedExits
 from turing_jax.report.summary import summary
@@ -105,8 +104,7 @@ def test_a_length_that_never_varied_is_not_watched():
 
 
 def said_of(model, x):
-    verdict = model.scorer.verdict
-    said = BatchSummary(verdict.reasons, verdict.calibration_size, model.false_alarm_rate)
+    said = model.batch_summary(None)
     said.add(said.tally(model.predict(x)))
     return said.text()
 
@@ -188,7 +186,7 @@ def test_a_broken_promise_is_said_in_words(model):
         labels[found.decision == "accept"] < 7,
     )
     said = summary(figures)
-    assert f"BROKEN: wrong among the accepted: {wrong[known].mean():.1%} of {known.sum()}" in said
+    assert f"unknown class, among the accepted: {wrong.mean():.1%} of {len(wrong)}" in said
     assert f"{(~known).sum()} images of unknown classes were accepted too" in said
     assert f"With them, {wrong.mean():.1%} are wrong" in said
     assert "BROKEN: ordinary images flagged in the class 2: 100.0%" in said

@@ -259,7 +259,7 @@ def test_two_servers_share_an_inboxs_limit_and_it_warns_each_time_it_fills(tmp_p
     inboxes = [Inbox(tmp_path, 3 * len(files[0].content)) for _ in range(2)]
     for some in (files[:6], files[6:]):
         for number, file in enumerate(some):
-            inboxes[number % 2].keep(file)
+            inboxes[number % 2].offer(file, doubtful=True)
         assert len(kept := list(tmp_path.iterdir())) == 3
         assert capsys.readouterr().err.count("it is full") == 2
         for path in kept:

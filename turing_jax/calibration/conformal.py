@@ -3,7 +3,7 @@ coverage. docs/after-training.md explains them.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,8 +17,9 @@ RISK = 0.1  # the chance, over calibration sets, that an error rate is not held
 FEWEST_FOR_A_CLASS = 19  # calibration images, for promises of its own
 UNFAIR = (
     "a class is known only from added pictures, which are no fair sample of it; "
-    "`turing calibrate` on ordinary labelled ones mends that"
+    "a reviewed sample of the traffic mends that, and so does `turing calibrate`"
 )
+STRAY_WEIGHT = 0.01  # in `risk`, where a sample of the traffic proves the rate
 _FIRST_SHARE = 0.2  # of the images, in `acceptance`'s first test
 _ADVICE = "`turing calibrate` takes more"
 
@@ -115,41 +116,51 @@ def images_needed(errors: int, error_rate: float) -> int:
     return high
 
 
+def risk(doubt: Any, p_value: Any, stray_weight: float) -> Any:
+    """The chance of another class, and a term that grows as the picture gets less familiar."""
+    return doubt + stray_weight / p_value if stray_weight else doubt
+
+
 class Acceptance(NamedTuple):
-    doubt_below: float  # -inf if nothing can be accepted
+    risk_below: float  # -inf if nothing can be accepted
     shortfall: str = ""  # then, why not
     too_few: bool = False  # whether even faultless images would have been too few
+    needed: int = 0  # about how many such images would do; 0 if no number would
 
 
-def acceptance(doubt: np.ndarray, wrong: np.ndarray, error_rate: float) -> Acceptance:
-    """Test ever more of the least doubtful images, each by an exact binomial test, until one fails.
+def acceptance(
+    risks: np.ndarray, wrong: np.ndarray, error_rate: float, of_traffic: bool = False
+) -> Acceptance:
+    """Test ever more of the least risky images, each by an exact binomial test, until one fails.
 
     The first count is a fifth of the images, so that one early error does not end the sequence.
-    All rates test the same counts, so what a rate accepts, every looser one does.
+    A sample of traffic is small, so it starts where two errors are allowed, or at its half.
+    What a rate accepts, every looser one does.
     """
     _check("error rate", error_rate)
-    count, fewest = len(doubt), images_needed(0, error_rate)
+    count, fewest = len(risks), images_needed(0, error_rate)
+    what = "images of the traffic's sample" if of_traffic else "calibration images"
+    advice = "`turing review` labels more" if of_traffic else _ADVICE
     if count < fewest:
+        told = f"needs at least {fewest} labelled, unflagged {what}, and the model has {count}"
         return Acceptance(
-            -math.inf,
-            f"an error rate of {error_rate:g} needs at least {fewest} labelled, unflagged "
-            f"calibration images, and the model has {count}; {_ADVICE}",
-            too_few=True,
+            -math.inf, f"an error rate of {error_rate:g} {told}; {advice}", True, fewest
         )
-    order = np.argsort(doubt, kind="stable")
-    errors, bounds = np.cumsum(wrong[order] > 0), np.append(doubt[order], math.inf)
-    sizes = np.arange(max(fewest, int(_FIRST_SHARE * count)), count + 1)
+    order = np.argsort(risks, kind="stable")
+    errors, bounds = np.cumsum(wrong[order] > 0), np.append(risks[order], math.inf)
+    later = min(count // 2, images_needed(2, error_rate)) if of_traffic else 0
+    sizes = np.arange(max(fewest, int(_FIRST_SHARE * count), later), count + 1)
     proven = scipy.special.bdtr(errors[sizes - 1], sizes, error_rate) <= RISK
     if passed := np.cumprod(proven).sum():
         return Acceptance(float(bounds[sizes[passed - 1]]))
-    seen, size = int(errors[sizes[0] - 1]), int(sizes[0])
-    told = f"{seen} of the {size} most confident calibration images were wrong"
+    seen, size, total = int(errors[sizes[0] - 1]), int(sizes[0]), 0
+    told = f"cannot be held: {seen} of the {size} most confident {what} were wrong"
     for excused in range(seen, 1000):
         if (needed := images_needed(excused, error_rate)) * seen <= excused * size:
             total = math.ceil(count * needed / size)
-            told += f"; about {total} images like these {count} would do, and {_ADVICE}"
+            told += f"; about {total} images like these {count} would do, and {advice}"
             break
-    return Acceptance(-math.inf, f"an error rate of {error_rate:g} cannot be held: {told}")
+    return Acceptance(-math.inf, f"an error rate of {error_rate:g} {told}", needed=total)
 
 
 def least_probability(truth: np.ndarray, coverage: float) -> float:

@@ -1,8 +1,8 @@
-"""Whether a batch as a whole differs from the calibration set, and what `predict` says of it."""
+"""Whether a batch as a whole is unusual, what is accepted then, and what `predict` says of it."""
 
 import math
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,18 @@ FEWEST_IMAGES = 20  # in fewer, not even one false alarm is expected
 # A difference counts if it is both too large to be chance, and large enough to matter.
 _STANDARD_ERRORS = 3.0
 _LEAST_SHIFT = 0.4  # in standard deviations of the evidence
-_LEAST_EXCESS = 2.0  # times the false-alarm rate
+
+CLEARLY_FAMILIAR = 0.3  # the p-value above which a picture is still accepted during drift
+CAUTION = (
+    "because of drift, the error rate is not proven for these images, and only clearly familiar "
+    f"ones (p_value above {CLEARLY_FAMILIAR}) are accepted"
+)
 
 _MOST_CLASSES = 20
+_IF_ORDINARY = "Look at the flagged images, and if they are ordinary now, run `turing calibrate`"
+_OF_OBJECTS = "unfamiliar objects. Look at the flagged images: a new class must be trained on"
+_OF_THE_CAMERA = f"another camera or processing, such as OpenCV's BGR. {_IF_ORDINARY}"
+_OF_PARTS = f"many defects, or a change of light or of the parts. {_IF_ORDINARY}"
 
 
 def bounded(evidence: np.ndarray) -> np.ndarray:
@@ -20,28 +29,38 @@ def bounded(evidence: np.ndarray) -> np.ndarray:
     return evidence.clip(-4, 4)
 
 
-def drifted_source(
-    mean_evidence: np.ndarray, flagged: float, images: int, held: int, rate: float
-) -> int | None:
-    """Return the source of evidence that has risen most, or None if the batch is ordinary.
+class Usual(NamedTuple):
+    """How the images that calibrated a model were judged."""
 
-    Evidence is standardised, so on ordinary images it has mean 0 and standard deviation 1.
-    """
-    if images < FEWEST_IMAGES or not held:
-        return None
-    chance = _STANDARD_ERRORS * math.sqrt(1 / images + 1 / held)
-    shifted = mean_evidence.max() > _LEAST_SHIFT + chance
-    too_many = flagged > min(_LEAST_EXCESS * rate, 0.5) + chance * math.sqrt(rate * (1 - rate))
-    return int(mean_evidence.argmax()) if shifted or too_many else None
+    sources: tuple[str, ...]
+    images: int
+    false_alarm_rate: float
+    flagged: float
+    evidence: Any  # each source's mean. It is standardised, so its deviation is about 1
+
+    def drifted(self, mean_evidence: np.ndarray, flagged: float, images: int) -> str | None:
+        """The source of evidence that has risen most, or None if the batch is ordinary."""
+        if images < FEWEST_IMAGES or not self.images:
+            return None
+        chance = _STANDARD_ERRORS * math.sqrt(1 / images + 1 / self.images)
+        shifts, rate = mean_evidence - self.evidence, self.false_alarm_rate
+        # As many false alarms again, and what chance may add.
+        allowed = min(rate, 0.5 - rate) + chance * math.sqrt(self.flagged * (1 - self.flagged))
+        unusual = shifts.max() > _LEAST_SHIFT + chance or flagged > self.flagged + allowed
+        return self.sources[shifts.argmax()] if unusual else None
+
+
+def cautious(decisions: Any, p_values: Any) -> np.ndarray:
+    """The decisions during drift. They can only pass from `accept` to `review`."""
+    return np.where(np.array(p_values, float) > CLEARLY_FAMILIAR, decisions, "review")
 
 
 class BatchSummary:
-    def __init__(self, reasons: tuple[str, ...], held: int, false_alarm_rate: float) -> None:
-        self.sources, self.held, self.rate = reasons, held, false_alarm_rate
+    def __init__(self, usual: Usual, inspects: bool = False) -> None:
+        self.usual, self.inspects = usual, inspects
         self.classes: Counter[Any] = Counter()
         self.reasons: Counter[str] = Counter()
-        self.decisions: Counter[str] = Counter()
-        self.evidence = np.zeros(len(reasons))
+        self.evidence = np.zeros(len(usual.sources))
 
     @staticmethod
     def tally(chunk: Any) -> dict[str, list[Any]]:
@@ -50,20 +69,21 @@ class BatchSummary:
         return {
             "classes": chunk.prediction[scored].tolist(),
             "reasons": chunk.reason[scored & chunk.flagged].tolist(),
-            "decisions": [] if chunk.decision is None else chunk.decision[scored].tolist(),
             "evidence": bounded(chunk.evidence[scored]).sum(0).tolist(),
         }
 
     def add(self, tally: dict[str, list[Any]]) -> None:
         self.classes.update(tally["classes"])
         self.reasons.update(tally["reasons"])
-        self.decisions.update(tally["decisions"])
         self.evidence += tally["evidence"]
 
-    def text(self) -> str:
+    def drifted(self) -> str | None:
+        count = max(1, self.classes.total())
+        return self.usual.drifted(self.evidence / count, self.reasons.total() / count, count)
+
+    def text(self, accepted: int | None = None) -> str:
         """Empty for a batch too small to say anything of."""
-        count = self.classes.total()
-        if count < FEWEST_IMAGES:
+        if (count := self.classes.total()) < FEWEST_IMAGES:
             return ""
         listed = [f"{name} {n}" for name, n in self.classes.most_common(_MOST_CLASSES)]
         more = ", ..." if len(self.classes) > _MOST_CLASSES else ""
@@ -71,24 +91,15 @@ class BatchSummary:
         reason = "".join(f"; the commonest reason is {r}" for r, _ in self.reasons.most_common(1))
         lines = [
             f"{count} images: {', '.join(listed)}{more}",
-            f"{flagged:.1%} flagged, where {self.rate:.1%} is expected{reason}",
+            f"{flagged:.1%} flagged, where {self.usual.flagged:.1%} is expected{reason}",
         ]
-        if self.decisions:
+        if accepted is not None:
+            lines.append(f"{accepted / count:.1%} accepted; the rest are for review")
+        if source := self.drifted():
+            advice = _OF_OBJECTS if source == self.usual.sources[-1] else _OF_THE_CAMERA
             lines.append(
-                f"{self.decisions['accept'] / count:.1%} accepted; the rest are for review"
+                f"Drift: this batch as a whole differs from the calibration set, most in {source}, "
+                f"which points to {_OF_PARTS if self.inspects else advice}."
             )
-        source = drifted_source(self.evidence / count, flagged, count, self.held, self.rate)
-        if source is not None:
-            name = self.sources[source]
-            advice = (
-                "unfamiliar objects or defects. Look at the flagged images: a new class must be "
-                "trained on"
-                if source == len(self.sources) - 1
-                else "another camera or processing, such as OpenCV's BGR. Look at the flagged "
-                "images, and if they are ordinary now, run `turing calibrate`"
-            )
-            lines.append(
-                f"Drift: this batch as a whole differs from the calibration set, most in {name}, "
-                f"which points to {advice}."
-            )
+            lines += [f"B{CAUTION[1:]}."] * (accepted is not None)
         return "\n".join(lines)

@@ -22,6 +22,7 @@ from turing_jax.calibration.conformal import (
     acceptance,
     least_probabilities,
 )
+from turing_jax.calibration.drift import Usual, bounded
 from turing_jax.calibration.temperature import enough_rows, fit_temperature
 from turing_jax.errors import TuringError
 from turing_jax.grouping import firsts
@@ -102,6 +103,10 @@ class CalibrationSet:
     groups: np.ndarray
     copies: np.ndarray  # equal for copies of one sample
 
+    def select(self, rows: np.ndarray) -> "CalibrationSet":
+        columns = (column[rows] for column in (self.labels, self.groups, self.copies))
+        return CalibrationSet(self.outputs.select(rows), *columns)
+
     def __add__(self, other: "CalibrationSet") -> "CalibrationSet":
         return CalibrationSet(
             self.outputs.joined(other.outputs),
@@ -109,6 +114,10 @@ class CalibrationSet:
             np.r_[self.groups, other.groups],
             np.r_[self.copies, other.copies],
         )
+
+
+def _labelled(arrays: Arrays) -> Labelled:
+    return Labelled(*(arrays.all().get(key, np.empty(0)) for key in _LABELLED_KEYS))
 
 
 def _one_hot(prediction: Any, classes: int) -> Any:
@@ -123,7 +132,7 @@ def _capped(logits: Any, prediction: Any, ceiling: Any) -> Array:
 
 
 class Verdict(nnx.Module):
-    array_keys = stored_as("state", "labelled", "unfair", "margins", lowering="relief")
+    array_keys = stored_as("state", "labelled", "traffic", "unfair", "margins", lowering="relief")
 
     def __init__(
         self, reasons: tuple[str, ...], gates: tuple[float, ...], constants: Constants
@@ -137,7 +146,8 @@ class Verdict(nnx.Module):
             ceiling=_CEILING,
             gates=gates,
         )
-        self.labelled, self.unfair, self.margins, self.lowering = (Arrays() for _ in range(4))
+        self.labelled, self.traffic, self.unfair = Arrays(), Arrays(), Arrays()
+        self.margins, self.lowering = Arrays(), Arrays()
 
     @property
     def calibration_size(self) -> int:
@@ -228,11 +238,13 @@ class Verdict(nnx.Module):
         unfair: tuple[int, ...] = (),
         tuning: CalibrationSet | None = None,
         scale_temperature: bool = True,
+        traffic: CalibrationSet | None = None,
     ) -> None:
         """Set the scales, the temperature, the p-values and the guarantees. A group counts once.
 
         Of the `unfair` classes, `held` may lack the very images that pass for another class. With
-        `tuning`, those other images give the scales and the temperature.
+        `tuning`, those other images give the scales and the temperature. `traffic` is a random
+        sample of all that the model meets, with strays labelled -1. It proves the error rate.
         """
         self.unfair = Arrays(classes=unfair) if unfair else Arrays()
         group_count = len(firsts(held.groups))
@@ -250,7 +262,8 @@ class Verdict(nnx.Module):
             self._fit_temperature(tuning or held)
         fuse = jax.jit(lambda evidence: fused.combine(self._objections(evidence)))
         self._fit_thresholds(np.asarray(fuse(evidence)), held)
-        self._record(held)
+        self.labelled = self._record(held.select(held.labels >= 0))
+        self.traffic = self._record(traffic, of_traffic=True) if traffic else Arrays()
         self.warn_if_few()
 
     def _fit_temperature(self, held: CalibrationSet) -> None:
@@ -272,30 +285,51 @@ class Verdict(nnx.Module):
         lowered = score - margins.astype(np.float32)[prediction]
         self.state.put(calibration=conformal.group_quantiles(lowered, held.groups))
 
-    def _record(self, held: CalibrationSet) -> None:
-        """Keep what the guarantees need to know of one labelled image of each group."""
-        order = np.random.default_rng(8).permutation(np.flatnonzero(held.labels >= 0))
-        rows, columns = order[firsts(held.groups[order])], []
-        for at, batch in self.batches(held.outputs.select(rows)):
-            labels = held.labels[rows[at]]
+    def _record(self, held: CalibrationSet, of_traffic: bool = False) -> Arrays:
+        """Keep what the guarantees need to know of one image of each group."""
+        order = np.random.default_rng(8).permutation(len(held.labels))
+        chosen, columns = order[firsts(held.groups[order])], []
+        for rows, batch in self.batches(held.outputs.select(chosen)):
+            labels = held.labels[chosen[rows]]
             truth = np.take_along_axis(batch["probabilities"], labels[:, None], 1)[:, 0]
-            wrong = batch["prediction"] != labels
-            columns.append((batch["doubt"], wrong, truth, batch["p_value"], labels))
+            own = batch["doubt"], batch["prediction"] != labels, truth, batch["p_value"], labels
+            columns.append((*own, batch["evidence"]))
         joined = map(np.concatenate, zip(*columns, strict=True))
-        self.labelled = Arrays(**dict(zip(_LABELLED_KEYS, joined, strict=False)))
+        keys = (*_LABELLED_KEYS, *["evidence"] * of_traffic)
+        kept = dict(zip(keys, joined, strict=False))
+        return Arrays(**kept, **{"row": chosen} if of_traffic else {})
 
     def labelled_images(self) -> Labelled:
-        stored = self.labelled.all()
-        return Labelled(*(stored.get(key, np.empty(0)) for key in _LABELLED_KEYS))
+        return _labelled(self.labelled)
+
+    def sample(self) -> Labelled:
+        """Of the traffic. It is empty where the model has had none."""
+        return _labelled(self.traffic)
+
+    @property
+    def stray_weight(self) -> float:
+        return conformal.STRAY_WEIGHT if self.traffic.all() else 0
 
     def acceptance(self, error_rate: float, false_alarm_rate: float) -> Acceptance:
-        """For the images that are not flagged."""
-        held = self.labelled_images()
+        """For the images that are not flagged. Once traffic is known, only its sample can prove."""
+        of_traffic = bool(self.traffic.all())
+        held = self.sample() if of_traffic else self.labelled_images()
         kept = ~self.flagged(held.p_value, false_alarm_rate)
-        found = acceptance(held.doubt[kept], held.wrong[kept], error_rate)
-        if self.unfair_classes and not found.too_few:
+        risks = conformal.risk(held.doubt, held.p_value, self.stray_weight)
+        found = acceptance(risks[kept], held.wrong[kept], error_rate, of_traffic)
+        if self.unfair_classes and not (found.too_few or of_traffic):
             return Acceptance(-np.inf, f"no error rate can be proven, since {UNFAIR}")
         return found
+
+    def usual(self, false_alarm_rate: float) -> Usual:
+        """What drift is measured from. The strays that a large sample had are no news."""
+        rate, p_values = false_alarm_rate, self.sample().p_value
+        if len(p_values) < _FEWEST_TO_SPARE:
+            return Usual(self.reasons, self.calibration_size, rate, rate, 0)
+        flagged = max(rate, self.flagged(p_values, rate).mean())
+        return Usual(
+            self.reasons, len(p_values), rate, flagged, bounded(self.traffic["evidence"]).mean(0)
+        )
 
     @property
     def unfair_classes(self) -> list[int]:
@@ -311,16 +345,18 @@ class Thresholds(NamedTuple):
     false_alarm_rate: float
     p_value_below: float
     score_above: list[float]  # the same bound on the uncertainty, for each product
-    doubt_below: float | None
+    risk_below: float | None
     least_probability: np.ndarray | None  # for each class
     notes: tuple[str, ...] = ()  # what whoever asked should be told
     unproven: str = ""  # why the error rate lets no image be accepted
+    stray_weight: float = 0
 
     def __call__(self, found: dict[str, Any]) -> dict[str, Any]:
         """Return `flagged`, and `accepted` and `candidates` if they were asked for."""
         decided = {"flagged": found["p_value"] < self.p_value_below}
-        if self.doubt_below is not None:
-            decided["accepted"] = ~decided["flagged"] & (found["doubt"] < self.doubt_below)
+        if self.risk_below is not None:
+            risks = conformal.risk(found["doubt"], found["p_value"], self.stray_weight)
+            decided["accepted"] = ~decided["flagged"] & (risks < self.risk_below)
         if self.least_probability is not None:
             decided["candidates"] = found["probabilities"] >= self.least_probability[None]
         return decided
@@ -350,14 +386,14 @@ def thresholds(
             "a model of one class can promise no error rate and no coverage: it has never seen "
             "what a wrong image looks like. Go by `flagged`"
         )
-    doubt_below, least, unproven = None, None, ""
+    risk_below, least, unproven = None, None, ""
     if error_rate is not None:
         bound = verdict.acceptance(error_rate, false_alarm_rate)
         if bound.too_few:
             raise TuringError(bound.shortfall)
         if unproven := bound.shortfall:
             notes.append(f"{unproven}. Every image goes to review")
-        doubt_below = bound.doubt_below
+        risk_below = bound.risk_below
     if coverage is not None:
         least = verdict.least_probabilities(classes, coverage)
         if verdict.unfair_classes:
@@ -365,6 +401,5 @@ def thresholds(
     p_value = conformal.threshold(held, false_alarm_rate)
     tables = np.atleast_2d(verdict.state["calibration"])
     score = [conformal.score_threshold(each, false_alarm_rate) for each in tables]
-    return Thresholds(
-        false_alarm_rate, p_value, score, doubt_below, least, tuple(filter(None, notes)), unproven
-    )
+    bounds = false_alarm_rate, p_value, score, risk_below, least
+    return Thresholds(*bounds, tuple(filter(None, notes)), unproven, verdict.stray_weight)

@@ -3,10 +3,10 @@
   turing evaluate --model=runs/pets --output=march/ labelled/ --ood=strays/
   turing evaluate --model=runs/pets --against=models/old --output=march/ labelled/
 
-A class that the model lacks is named, and counted as unseen.
+A class that the model lacks is named, and its images count as errors where they are accepted.
 """
 
-from turing_jax.runtime.process import Parser, tune
+from turing_jax.runtime.process import RATES, Parser, tune
 from turing_jax.runtime.storage import local_path
 
 
@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> None:
         "--against", metavar="MODEL", help="compare with this one, on images that neither has seen"
     )
     parser.add_recurring_groups()
-    parser.add_rates(without=("--error-rate", "--coverage"))
+    parser.add_rates()
     flags = parser.parse_args(arguments)
     output = local_path(flags.output)
     tune(device_per_core=True)
@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> None:
         for each in ([text] if local_path(text).exists() else items(text))
     ]
     model = load(flags.model)
-    passed_on = "against", "recurring_groups", "false_alarm_rate", "miss_rate"
+    passed_on = "against", "recurring_groups", *RATES
     options = {name: vars(flags)[name] for name in passed_on}
     metrics = model.evaluate(flags.images, ood=strays, output=output, **options)
     print(f"{summary(metrics)}\n\nReport: {output / 'report.html'}")

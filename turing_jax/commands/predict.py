@@ -10,8 +10,10 @@ With --output, a command that was stopped goes on where it was.
 
 import argparse
 import contextlib
+import json
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -21,7 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from turing_jax.errors import TuringError
 from turing_jax.report.verdicts import WRITERS, Columns, columns_of, early_columns, parquet_writer
 from turing_jax.runtime.outputs import check_output
-from turing_jax.runtime.process import Parser, collector_paused, note, share, tune
+from turing_jax.runtime.process import RATES, Parser, collector_paused, note, share, tune
 from turing_jax.runtime.storage import local_path, replacing
 
 if TYPE_CHECKING:
@@ -30,7 +32,6 @@ if TYPE_CHECKING:
     from turing_jax.deploy.ray_predict import Workers
 
 _FEW = 8  # pictures, for which starting up takes longer than scoring
-_RATES = ("false_alarm_rate", "error_rate", "coverage", "miss_rate")
 _CHANGE_NO_ROW = ("model", "output", "batch_size", "ray", "ray_address", "workers")
 _FORMATS = (*WRITERS, "parquet")
 
@@ -86,7 +87,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         parser.error("--workers and --ray-address need --ray")
     if flags.ray and flags.maps or flags.early_exit is not None and (flags.ray or flags.embed):
         parser.error("--ray takes neither --maps nor --early-exit, and --early-exit no --embed")
-    of_a_verdict = [vars(flags)[name] for name in (*_RATES, "top", "maps")]
+    of_a_verdict = [vars(flags)[name] for name in (*RATES, "top", "maps")]
     if flags.early_exit is not None and (flags.explain or set(of_a_verdict) != {None}):
         parser.error(
             "--early-exit gives no verdict, so it takes no rate, --top, --explain or --maps"
@@ -96,20 +97,19 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 class _Chunks(NamedTuple):
     chunks: Iterator["Chunk"]
-    note: Callable[["Chunk"], None]  # takes each of these, and each of an earlier try
+    rows: Callable[[Iterator["Chunk"]], Iterator[Columns]]  # of these, and of an earlier try's
     summary: Callable[[], str]
 
 
 def _judged(model: "Model", flags: argparse.Namespace, stream: Any, inputs: Any) -> _Chunks:
-    from turing_jax.calibration.drift import BatchSummary
+    from turing_jax.calibration.drift import cautious
     from turing_jax.report.pictures import MapFiles
 
     drawn = flags.maps and MapFiles(flags.maps, flags.inputs, inputs, model.description.reader)
-    options = {name: vars(flags)[name] for name in (*_RATES, "explain", "embed")}
+    options = {name: vars(flags)[name] for name in (*RATES, "explain", "embed")}
     predictions = stream(drawn.inputs if drawn else inputs, maps=bool(drawn), **options)
-    verdict, rate = model.scorer.verdict, flags.false_alarm_rate or model.false_alarm_rate
-    rate = verdict.rate_for_misses(flags.miss_rate) if flags.miss_rate else rate
-    summary = BatchSummary(verdict.reasons, verdict.calibration_size, rate)
+    for_misses = flags.miss_rate and model.scorer.verdict.rate_for_misses(flags.miss_rate)
+    summary, accepted = model.batch_summary(for_misses or flags.false_alarm_rate), 0
     reason = flags.explain or flags.format == "table"
 
     def chunk_of(found: Any) -> "Chunk":
@@ -117,18 +117,34 @@ def _judged(model: "Model", flags: argparse.Namespace, stream: Any, inputs: Any)
         columns |= drawn.write(found) if drawn else {}
         return {"columns": columns, "tally": summary.tally(found)}
 
-    def note_chunk(chunk: "Chunk") -> None:
-        summary.add(chunk["tally"])
-        if drawn:
-            drawn.keep(chunk["columns"]["map"])
+    def tallied(chunks: Iterator["Chunk"]) -> Iterator[Columns]:
+        for chunk in chunks:
+            summary.add(chunk["tally"])
+            if drawn:
+                drawn.keep(chunk["columns"]["map"])
+            yield chunk["columns"]
 
-    return _Chunks(map(chunk_of, predictions), note_chunk, summary.text)
+    def decided(chunks: Iterator["Chunk"]) -> Iterator[Columns]:
+        """Drift is judged on the whole batch, so that the order of the files decides nothing."""
+        nonlocal accepted
+        with tempfile.TemporaryFile("w+") as waiting:
+            waiting.writelines(json.dumps(columns) + "\n" for columns in tallied(chunks))
+            waiting.seek(0)
+            for columns in map(json.loads, waiting):
+                if summary.drifted():
+                    columns["decision"] = cautious(columns["decision"], columns["p_value"]).tolist()
+                accepted += columns["decision"].count("accept")
+                yield columns
+
+    if flags.error_rate is None:
+        return _Chunks(map(chunk_of, predictions), tallied, summary.text)
+    return _Chunks(map(chunk_of, predictions), decided, lambda: summary.text(accepted))
 
 
 def _left_early(model: "Model", flags: argparse.Namespace, inputs: Any) -> _Chunks:
     chunks = ({"columns": early_columns(c)} for c in model.stream_early(inputs, flags.early_exit))
     unchecked = "With --early-exit, no image was checked for being unfamiliar."
-    return _Chunks(chunks, lambda _: None, lambda: unchecked)
+    return _Chunks(chunks, lambda some: (each["columns"] for each in some), lambda: unchecked)
 
 
 @contextlib.contextmanager
@@ -189,13 +205,19 @@ def _predict(flags: argparse.Namespace, workers: "Workers | None") -> None:
         bar = stack.enter_context(
             tqdm(total=total, unit=" images", delay=2, mininterval=1, disable=few or flags.ray)
         )
-        for chunk in journal.completed(work.chunks) if journal else work.chunks:
-            write(columns := chunk["columns"])
-            work.note(chunk)
+
+        def counted(chunks: Iterator["Chunk"]) -> Iterator["Chunk"]:
+            for chunk in chunks:
+                yield chunk
+                bar.update(len(chunk["columns"]["path"]))
+
+        for columns in work.rows(
+            counted(journal.completed(work.chunks) if journal else work.chunks)
+        ):
+            write(columns)
             errors = list(filter(None, columns["error"]))
             failures, first_failure = failures + len(errors), first_failure or "".join(errors[:1])
             count += len(columns["path"])
-            bar.update(len(columns["path"]))
     if text := work.summary():
         note(text)
     if failures:

@@ -13,8 +13,10 @@ from concurrent.futures import Future
 
 from turing_jax.runtime.listening import add_flags, address_of, listening
 from turing_jax.runtime.outputs import check_output
-from turing_jax.runtime.process import Parser, note, tune
+from turing_jax.runtime.process import Parser, note, share, tune
 from turing_jax.runtime.storage import local_path
+
+_SAMPLE = 0.05
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -23,6 +25,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_rates()
     parser.add_argument(
         "--keep", metavar="FOLDER", help="store the pictures that are flagged or for review"
+    )
+    parser.add_argument(
+        "--sample",
+        type=share,
+        metavar="SHARE",
+        help=f"with --keep: store this random share of all pictures in FOLDER/sample/ "
+        f"(default: {_SAMPLE}; 0 stores none)",
     )
     for flag, kind, default, meaning in [
         ("--keep-mb", float, 1000, "the most megabytes in that folder"),
@@ -36,6 +45,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     flags = parser.parse_args(arguments)
     if not all(0 < size < 1e12 for size in (flags.keep_mb, flags.max_body_mb, flags.queue)):
         parser.error("--keep-mb, --max-body-mb and --queue must be above 0")
+    if flags.sample is not None and not (flags.keep and 0 <= flags.sample <= 1):
+        parser.error("--sample must be from 0 to 1, and needs --keep")
     return flags
 
 
@@ -54,7 +65,8 @@ def main(arguments: list[str]) -> None:
     home, inbox = model_folder(local_path(flags.model)), None
     if flags.keep:
         check_output(local_path(flags.keep) / "any", home)
-        inbox = Inbox(local_path(flags.keep), round(flags.keep_mb * 1e6))
+        sampled = _SAMPLE if flags.sample is None else flags.sample
+        inbox = Inbox(local_path(flags.keep), round(flags.keep_mb * 1e6), sampled)
     settings = Settings(
         lambda: load(flags.model, batch_size=flags.batch_size),
         allowed,

@@ -1,12 +1,22 @@
 """Further sources of a run, from `data.add`. docs/review.md says what they may change."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from turing_jax.config import Config, sources
-from turing_jax.data.classes import DEFECTIVE, GOOD, among, by_product, is_good, spelt_any_way
+from turing_jax.data.classes import (
+    DEFECTIVE,
+    DISCARDED,
+    GOOD,
+    NONE_OF_THESE,
+    among,
+    by_product,
+    is_good,
+    spelt_any_way,
+)
 from turing_jax.data.datasets import is_listed, open_listing
 from turing_jax.data.discovery.manifest import Hints, Listing
 from turing_jax.data.discovery.reviews import is_review_table
@@ -47,7 +57,7 @@ def _listing(name: str, classes: list[str], hints: Hints) -> Listing:
     if listing.splits["train"] and listing.splits["train"][0].label is None:
         listing = _labelled_by_its_name(listing, classes, hints)
     note(listing.describe() + "\n  Only its train split is added" * others)
-    return listing
+    return replace(listing, splits={"train": listing.splits["train"] + listing.discarded})
 
 
 def _spelt_as(samples: Samples, classes: list[str]) -> Samples:
@@ -60,7 +70,8 @@ def _relabelled(part: Samples, later: Samples) -> Samples:
     label_of = dict(zip(later.hashes.tolist(), later.labels.tolist(), strict=True))
     labels = list(map(label_of.get, part.hashes.tolist(), part.labels.tolist()))
     reviewed = part.reviewed | np.isin(part.hashes, later.hashes[later.reviewed])
-    return part.replace(labels=np.array(labels, str), reviewed=reviewed)
+    sampled = part.sampled | np.isin(part.hashes, later.hashes[later.sampled]) & part.train_only
+    return part.replace(labels=np.array(labels, str), reviewed=reviewed, sampled=sampled)
 
 
 def _joined(parts: Splits, later: Samples) -> Splits:
@@ -75,19 +86,24 @@ def _joined(parts: Splits, later: Samples) -> Splits:
     return parts | {"train": parts["train"] + later.select(new)}
 
 
-def _without(parts: Splits, discarded: Samples, exclusions: ExclusionLog) -> Splits:
+def without_strays(parts: Splits, exclusions: ExclusionLog) -> tuple[Splits, Samples]:
+    """Take out what a review gave no class, and return those of them that teach or count."""
     where = {"train": "training", "val": "validation", "test": "test"}
-    return {
-        role: exclusions.without(
-            part, np.isin(part.hashes, discarded.hashes), where[role], "discarded"
-        )
-        for role, part in parts.items()
-    }
+    kept, strays = {}, parts["train"].select(slice(0)).completed()
+    for role, part in parts.items():
+        if part.labels is not None and part.labels.dtype.kind == "U":
+            other, discarded = part.labels == NONE_OF_THESE, part.labels == DISCARDED
+            whole = part.completed()
+            exclusions.add(whole.names[discarded], where[role], "discarded")
+            strays += whole.select(other | discarded & whole.sampled)
+            part = part.select(~other & ~discarded) if (other | discarded).any() else part
+        kept[role] = part
+    if not kept["train"]:
+        raise TuringError("no training image is left once those that were reviewed are left out")
+    return {role: part for role, part in kept.items() if part}, strays
 
 
-def with_additions(
-    parts: Splits, config: Config, reader: Preprocessing, exclusions: ExclusionLog, products: Any
-) -> Splits:
+def with_additions(parts: Splits, config: Config, reader: Preprocessing, products: Any) -> Splits:
     """`parts` have their labels as names."""
     if (train := parts["train"]).root is None:
         raise TuringError("--add needs a first source that is a folder or a table")
@@ -95,18 +111,15 @@ def with_additions(
     first = classes = [GOOD] if products else classes
     for role, part in parts.items():
         marks = np.zeros(len(part), bool)
-        part = part.replace(reviewed=marks, train_only=marks)
+        part = part.replace(reviewed=marks, train_only=marks, sampled=marks)
         parts[role] = part if part.labels is None else _spelt_as(part, classes)
     for name in sources(config.data.add):
         listing = _listing(name, [*classes, *products], hints)
-        if gone := Listing({"train": listing.discarded}).read("train", reader):
-            parts = _without(parts, gone, exclusions)
         if later := listing.read("train", reader, cached=True):
             later = _spelt_as(_spelt_as(by_product(later, products), first), classes)
             reviewed = np.full(len(later), is_review_table(local_path(name)))
             # An inbox's folders are no groups.
             later = later.replace(reviewed=reviewed, folders=np.where(reviewed, "", later.folders))
-            parts, classes = _joined(parts, later), sorted({*classes, *later.labels.tolist()})
-    if not len(parts["train"]):
-        raise TuringError("no training image is left once those that were reviewed are left out")
-    return {role: part for role, part in parts.items() if len(part)}
+            parts = _joined(parts, later)
+            classes = sorted({*classes, *later.labels.tolist()} - {NONE_OF_THESE, DISCARDED})
+    return parts

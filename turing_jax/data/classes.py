@@ -16,6 +16,9 @@ Matcher = Callable[[set[str], list[str]], dict[str, str]]  # gives the labels' c
 GOOD = "good"  # the one class of pictures that have no other name
 AS_THEY_ARE = "data.layout=classes takes names as they are"
 
+# In place of a class's name, for a review's decisions `other` and `discard`.
+NONE_OF_THESE, DISCARDED = "(none of these)", "(discarded)"
+
 DEFECTIVE = "defective"
 _WORDS_FOR_GOOD = (GOOD, "ok", "normal")
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:,00?|\.0+(?:[eE]\+00)?)?")

@@ -10,7 +10,7 @@ import numpy as np
 
 from turing_jax.config import Config, fixed_size, items
 from turing_jax.data import classes
-from turing_jax.data.additions import with_additions
+from turing_jax.data.additions import with_additions, without_strays
 from turing_jax.data.datasets import (
     is_listed,
     is_openood,
@@ -128,10 +128,10 @@ def _new_classes(train: Samples) -> tuple[Samples, tuple[int, ...]]:
     if unused := np.sum(train.train_only & (train.labels < 0)):
         message = f"{unused} added images are not trained on, since data.classes lacks their class"
         warnings.warn(message, stacklevel=3)
-    new = np.setdiff1d(train.labels[train.train_only], np.r_[train.labels[~train.train_only], -1])
-    return train.replace(train_only=train.train_only & ~np.isin(train.labels, new)), tuple(
-        new.tolist()
-    )
+    fair = ~train.train_only | train.sampled
+    new = np.setdiff1d(train.labels[~fair], np.r_[train.labels[fair], -1])
+    train_only = train.train_only & ~np.isin(train.labels, new)
+    return train.replace(train_only=train_only), tuple(new.tolist())
 
 
 def read_parts(
@@ -161,7 +161,8 @@ def read_parts(
     splits = {r: classes.by_product(p, products, lots=r != "test") for r, p in splits.items()}
     good = classes.GOOD if products else train.labels[0]
     if data.add:
-        splits = with_additions(splits, config, source.reader, exclusions, products)
+        splits = with_additions(splits, config, source.reader, products)
+    splits, strays = without_strays(splits, exclusions)
     if (own := source.reader) is None:  # arrays, which are resized as they are used
         *size, channels = train.images.image_shape
         own = make_reader(Survey(np.array([size]), channels), listed=False)
@@ -199,6 +200,7 @@ def read_parts(
         test=splits["test"] if "test" in labelled else None,
         ordinary=nothing if "val" in labelled else val,
         defects=with_true_masks(defects, "are learnt without their masks"),
+        strays=strays.replace(labels=np.full(len(strays), -1), given_labels=strays.labels),
         products=products,
         new_classes=new_classes,
         exclusions=exclusions,

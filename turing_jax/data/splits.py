@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from turing_jax.config import Config
+from turing_jax.data.classes import NONE_OF_THESE
 from turing_jax.data.discovery.masks import read_mask
 from turing_jax.data.groups import (
     SUBFOLDERS,
@@ -99,6 +100,7 @@ class Parts:
     test: Samples | None
     ordinary: Samples  # a validation split without labels
     defects: Samples  # known ones, which inspection learns; their labels are their kinds
+    strays: Samples  # reviewed as none of the classes, or discarded from the random sample
     products: tuple[str, ...]  # of inspection, if there are several
     new_classes: tuple[int, ...]  # those that only `data.add` has, and so no fair sample
     exclusions: ExclusionLog
@@ -121,7 +123,7 @@ class Parts:
         """Of all that a split goes by, but for the pixels, which `Dataset.digest` has."""
         columns = self.pool.names, self.pool.labels, self.pool.groups, self.pool.train_only
         settings = [self.seed, *(self.config.data[name] for name in _SETTINGS)]
-        sizes = len(self.train), len(self.ordinary), self.test is None
+        sizes = len(self.train), len(self.ordinary), self.test is None, self.pool.sampled.sum()
         return digest(([column.tolist() for column in columns], settings, sizes))
 
     def subset(self, labels: np.ndarray, role: str, limit_seed: int) -> np.ndarray:
@@ -201,8 +203,12 @@ class Splitter:
         return self._split(self._subset(self.train), val, others, np.zeros(len(val), bool))
 
     def with_holdout(self) -> Split:
-        """The test set and the hold-out that the source lacks are cut from its training split."""
-        train, test, share = self.train, self.train[:0], self.parts.config.data.holdout
+        """The test set and the hold-out that the source lacks are cut from its training split.
+
+        The traffic's sample is in no part, since only pictures that are new can prove a rate.
+        """
+        train, test = self.train[~self.pool.sampled[self.train]], self.train[:0]
+        share = self.parts.config.data.holdout
         by_class = partial(stratified_split, seed=self.seed)
         if self.parts.test is None:
             train, test = self._cut(
@@ -231,6 +237,8 @@ class Dataset:
     unseen: Samples  # the test images of the classes that are left out
     ordinary: Samples  # a validation split without labels
     defects: Samples
+    strays: Samples  # which a review called none of the classes
+    traffic: Samples  # the reviewed random sample. All that is of no class has the label -1
     products: tuple[str, ...]
     contradicted: Samples  # each there under two labels, and so in no other part
     seen: Fingerprints  # all that fits or calibrates. The test images hold none of it
@@ -306,7 +314,9 @@ def divided(parts: Parts, split: Split) -> Dataset:
     ordinary = _numbered_apart(parts.ordinary, parts)
     ordinary = exclusions.without(ordinary, split.ordinary_seen, "validation", "seen")
     seen = Fingerprints.of(train + holdout).joined(Fingerprints.of(ordinary))
-    seen = seen.joined(Fingerprints(parts.defects.hashes))
+    strays = _numbered_apart(parts.strays, parts)
+    traffic = pool.select(pool.sampled) + strays.select(strays.sampled)
+    seen = seen.joined(Fingerprints(np.r_[parts.defects.hashes, strays.hashes, traffic.hashes]))
     # Every seed is tested on the same images.
     test = tested.select(parts.subset(tested.labels, "test", limit_seed=0))
     known = seen.holds(test, parts.reader)
@@ -325,6 +335,8 @@ def divided(parts: Parts, split: Split) -> Dataset:
         defects=_numbered_apart(
             parts.defects.replace(labels=np.full(len(parts.defects), -1)), parts
         ),
+        strays=strays.select(strays.given_labels == NONE_OF_THESE) if strays else strays,
+        traffic=traffic,
         products=parts.products,
         contradicted=pool.select(split.two_labels),
         seen=seen,

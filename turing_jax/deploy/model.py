@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from turing_jax.calibration import drift
 from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE, Thresholds, thresholds
 from turing_jax.data.cache import at_once
 from turing_jax.data.discovery.manifest import is_path
@@ -124,6 +125,8 @@ class Model(ModelState):
         against: "Model | str | os.PathLike[str] | None" = None,
         recurring_groups: bool = False,
         false_alarm_rate: float | None = None,
+        error_rate: float | None = None,
+        coverage: float | None = None,
         miss_rate: float | None = None,
     ) -> dict[str, Any]:
         """Return the metrics on a folder, a table, or images with their `labels`.
@@ -136,10 +139,11 @@ class Model(ModelState):
 
         other = against if against is None or isinstance(against, Model) else load(against)
         folder = local_path(output) if output else None
-        rate = self._limits(false_alarm_rate, None, None, miss_rate).false_alarm_rate
+        rate = self._limits(false_alarm_rate, error_rate, coverage, miss_rate).false_alarm_rate
         model = replace(self, scorer=nnx.clone(self.scorer), saved_id=self.id)
         model.scorer.verdict.constants = self.description.constants._replace(false_alarm_rate=rate)
-        return assess(model, (images, labels, groups), ood, folder, other, recurring_groups)
+        given, rates = (images, labels, groups), (error_rate, coverage)
+        return assess(model, given, ood, folder, other, recurring_groups, rates)
 
     def calibrate(
         self, images: Any, labels: Any = None, *, groups: Any = None, recurring_groups: bool = False
@@ -202,10 +206,24 @@ class Model(ModelState):
         maps: bool = False,
         embed: bool = False,
     ) -> prediction.Prediction:
-        """Judge an array (N, H, W[, C]), or a list of arrays, pictures, paths and files' bytes."""
+        """Judge an array (N, H, W[, C]), or a list of arrays, pictures, paths and files' bytes.
+
+        If they show drift as a whole, `error_rate` accepts only the clearly familiar ones.
+        """
         rates = {"error_rate": error_rate, "coverage": coverage, "miss_rate": miss_rate}
         more = {"explain": explain, "maps": maps, "embed": embed}
-        return prediction.joined(list(self.stream(images, false_alarm_rate, **rates, **more)))  # type: ignore[arg-type]
+        found = prediction.joined(list(self.stream(images, false_alarm_rate, **rates, **more)))  # type: ignore[arg-type]
+        if error_rate is not None:
+            summary = self.batch_summary(false_alarm_rate)
+            summary.add(summary.tally(found))
+            if summary.drifted():
+                warnings.warn(drift.CAUTION, stacklevel=2)
+                return replace(found, decision=drift.cautious(found.decision, found.p_value))
+        return found
+
+    def batch_summary(self, false_alarm_rate: float | None) -> drift.BatchSummary:
+        usual = self.scorer.verdict.usual(false_alarm_rate or self.false_alarm_rate)
+        return drift.BatchSummary(usual, self.task == "inspection")
 
     def predict_files(
         self,
@@ -228,7 +246,7 @@ class Model(ModelState):
         maps: bool = False,
         embed: bool = False,
     ) -> Iterator[prediction.Prediction]:
-        """Like `predict`, but a few hundred at a time. A bad rate is refused at once."""
+        """Like `predict`, but a few hundred at a time, and so with no regard to drift."""
         limits = self._limits(false_alarm_rate, error_rate, coverage, miss_rate)
         names = self.verdict_outputs(explain, maps) + ("features",) * embed
 

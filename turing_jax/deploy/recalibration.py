@@ -12,7 +12,6 @@ from flax import nnx
 from turing_jax.calibration.outliers import unknown_kind
 from turing_jax.calibration.verdict import HEAD_OUTPUTS, PRODUCT, HeadOutputs, Verdict
 from turing_jax.data.classes import DEFECTIVE, GOOD, UNKNOWN, UNLABELLED
-from turing_jax.data.discovery.masks import with_true_masks
 from turing_jax.data.groups import FEWEST_SUBFOLDERS, Fingerprints
 from turing_jax.data.samples import ExclusionLog, Samples
 from turing_jax.errors import TuringError, some
@@ -138,14 +137,15 @@ def _ordinary(
     if labels is None and foreign:
         note("None of these folders is a class of the model, so they are taken as unlabelled")
         return samples.replace(labels=np.full(len(samples), 0 if one_class else UNLABELLED))
-    assessment.warn_of_unknown(unknown, "are not ordinary, and are left out")
-    return samples.select(samples.labels != UNKNOWN)
+    fate = "are left out" if one_class else "count as errors where they are accepted"
+    assessment.warn_of_unknown(unknown, f"are not ordinary, and {fate}")
+    return samples.select(samples.labels != UNKNOWN) if one_class else samples
 
 
 def calibrate(model: Model, images: Any, labels: Any, groups: Any, recurring: bool) -> Model:
     exclusions, scorer = ExclusionLog(), nnx.clone(model.scorer)
     samples = _ordinary(model, images, labels, groups, recurring, exclusions)
-    defects = with_true_masks(samples.select(samples.labels == UNKNOWN), "are learnt without masks")
+    others = samples.select(samples.labels == UNKNOWN)
     samples = samples.select(samples.labels != UNKNOWN)
     if (count := len(set(samples.groups))) < _FEWEST_GROUPS:
         raise TuringError(
@@ -175,14 +175,14 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any, recurring: bo
             f"the old threshold came from {before} images or groups, and the new one from {now}"
         )
         warnings.warn(f"{message}, so its rate is less sure", stacklevel=3)
-    learnt = defects, encode(defects, "defects") if defects else encoded
-    scorer.head.recalibrate(scorer.verdict, held, encoded.select(held.extra["row"]), learnt)
+    strays = others, encode(others, "strays") if others else encoded
+    scorer.head.recalibrate(scorer.verdict, held, encoded.select(held.extra["row"]), strays, size)
     if samples.labels[0] == UNLABELLED:  # the old site's guarantees would be a false promise here
         note("Without labels, the new model offers no --error-rate and no --coverage")
     return replace(
         model,
         scorer=scorer,
-        seen=model.seen.joined(Fingerprints.of(held.samples)).joined(Fingerprints(defects.hashes)),
+        seen=model.seen.joined(Fingerprints.of(held.samples)).joined(Fingerprints(others.hashes)),
         set_aside=exclusions,
         saved_id="",
     )

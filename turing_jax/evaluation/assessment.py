@@ -53,7 +53,10 @@ def hints_for(model: ModelState) -> Hints:
 
 
 def labelled_for(model: ModelState, samples: Samples, role: str) -> Samples:
-    """With their copies, groups, and classes' indices. The labels as given are kept too."""
+    """With their copies, groups, and classes' indices. The labels as given are kept too.
+
+    Of a review that has a random sample, only that is fair.
+    """
     reader, pattern = model.description.reader, model.description.config.data.groups
     classes, samples = _classes(model), by_product(samples, model.description.products)
     if samples.labels is not None:
@@ -65,7 +68,8 @@ def labelled_for(model: ModelState, samples: Samples, role: str) -> Samples:
         )
     elif not classes[1:]:
         samples = samples.replace(labels=np.zeros(len(samples), int))
-    samples = samples.completed()
+    if (samples := samples.completed()).sampled.any():
+        samples = samples.select(samples.sampled)
     if pattern not in ("", SUBFOLDERS) and not any(samples.groups):
         samples = samples.replace(groups=matched(samples.names, pattern))
     return identified(choose_grouper(samples, pattern)(samples), reader)
@@ -159,9 +163,8 @@ def _new_samples(
     if other:
         if (its_reader := other.description.reader) != reader:
             read = its_reader.read(*given, "test", hints)
-        if len(read) != len(samples):
+        if len(theirs := labelled_for(other, read, "test")) != len(samples):
             raise TuringError("the images changed while they were being read")
-        theirs = labelled_for(other, read, "test")
         seen = np.where(seen == "", seen_by(other, theirs, recurring_groups), seen)
         if (seen == "seen").all():
             raise TuringError(
@@ -178,8 +181,9 @@ def assess(
     output: Path | None,
     other: ModelState | None = None,
     recurring_groups: bool = False,
+    rates: tuple[float | None, float | None] = (None, None),
 ) -> dict[str, Any]:
-    """`given` has the images, their labels and their groups."""
+    """`given` has the images, their labels and their groups. `rates` are of errors and coverage."""
     if output:
         check_results(output, (*_FILES, *[_CHANGED] * bool(other)))
     if other:
@@ -204,7 +208,7 @@ def assess(
     sets = {name: list(map(model.kind.with_truth, parts)) for name, parts in sets.items()}
     size = description.config.eval.batch_size
     evaluator = Evaluator(model, model.scorer.encoder.for_samples(size), size, local_mesh())
-    metrics, scores = evaluate(evaluator, test, sets)
+    metrics, scores = evaluate(evaluator, test, sets, *rates)
     metrics |= {"model": model.id, "set_aside": exclusions.counts(), "unseen": unknown}
     metrics |= {"evaluated": str(images) if is_path(images) else "arrays"}
     changed: list[Change] = []

@@ -1,5 +1,6 @@
 """Whether one model is right more often than another, on the same labelled images."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ from turing_jax.data.ood import UNSEEN
 from turing_jax.data.samples import Samples
 from turing_jax.errors import TuringError
 from turing_jax.grouping import group_sizes
-from turing_jax.heads.forward import Batch
+from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.report.pictures import Change
+from turing_jax.runtime.devices import local_mesh
 from turing_jax.serialization.saved_model import ModelState
 
 LEVEL = 0.05  # of the test, to go with its 95% interval
@@ -145,3 +147,25 @@ def compared(
         for row in np.flatnonzero(ours.right != theirs.right).tolist()
     ]
     return overall | {"classes": classes}, changed
+
+
+def on_the_sample(
+    model: ModelState, other: ModelState, traffic: Samples, cache_owner: Path
+) -> dict[str, Any] | None:
+    """By the model's left-out values. A picture of no class is right where it is flagged.
+
+    None if the other model reads pictures otherwise, or has seen them all.
+    """
+    verdict, names = model.scorer.verdict, np.array(model.description.class_names, str)
+    ours, traffic = verdict.sample(), traffic.select(verdict.traffic["row"].astype(int))
+    new = ~np.isin(traffic.hashes, other.seen.hashes)
+    if other.description.reader != model.description.reader or not new.any():
+        return None
+    size = other.description.config.eval.batch_size
+    encoded = other.scorer.encoder.for_samples(size, cache_owner)(traffic, "the sample")
+    found = BatchedForward(other.scorer.of_encoded(), _READ, size, local_mesh())(encoded)
+    theirs, known = _answers(other, traffic, found, by_verdict=False), traffic.labels >= 0
+    right = np.where(known, ours.wrong == 0, verdict.flagged(ours.p_value, verdict.default_rate))
+    was_right = np.where(known, theirs.said == names[traffic.labels], theirs.flagged)
+    overall = difference(right[new], was_right[new], traffic.groups[new])
+    return overall | {"outcome": outcome(overall), "model": other.id}

@@ -30,7 +30,7 @@ from turing_jax.metrics import (
 )
 from turing_jax.serialization.saved_model import ModelState
 
-ERROR_RATES, _UNCOVERED = (0.01, 0.02, 0.05), 0.1
+ERROR_RATES, _COVERAGE = (0.01, 0.02, 0.05), 0.9
 _CHANCE = 0.01  # a promise is broken if a kept one would look this bad more seldom
 
 Metrics = dict[str, Any]
@@ -66,50 +66,57 @@ def _by_class(
         yield found | {"class": classes[label]}
 
 
-def _accepted(verdict: Verdict, outputs: Batch | None, doubt_below: float) -> np.ndarray:
-    if not outputs:
-        return np.zeros(0, bool)
+def accepted_at(verdict: Verdict, error_rate: float, outputs: Any) -> tuple[np.ndarray, str]:
+    """Which images are accepted, and why none is, if the rate is not proven."""
+    bound = verdict.acceptance(error_rate, verdict.default_rate)
+    risks = conformal.risk(outputs["doubt"], outputs["p_value"], verdict.stray_weight)
     flagged = verdict.flagged(outputs["p_value"], verdict.default_rate)
-    return ~flagged & (outputs["doubt"] < doubt_below)
+    return ~flagged & (risks < bound.risk_below), bound.shortfall
 
 
-def checked(
-    verdict: Verdict, inside: Batch, test: Samples, classes: list[ClassName], unknown: Batch | None
-) -> Metrics:
-    """Return `accepted` and `promises`. `unknown` is of classes that the model lacks."""
-    rate, held, accepted = verdict.default_rate, verdict.labelled_images(), {}
+def _checked_errors(
+    verdict: Verdict, inside: Batch, test: Samples, unknown: Batch | None, rates: Iterable[float]
+) -> tuple[Metrics, list[Metrics]]:
+    """An accepted image of a class that the model lacks is an error."""
+    accepted, promises = {}, []
+    for rate in rates:
+        taken, shortfall = accepted_at(verdict, rate, inside)
+        strays = accepted_at(verdict, rate, unknown)[0] if unknown else taken[:0]
+        wrong = np.r_[(inside["prediction"] != test.labels)[taken], strays[strays]]
+        counts = {
+            "images": taken.sum(),
+            "errors": wrong.sum() - strays.sum(),
+            "unseen": strays.sum(),
+        }
+        shares = {"share": taken.mean(), "share_of_all": np.r_[taken, strays].mean()}
+        figures = {name: value.item() for name, value in (shares | counts).items()}
+        accepted[f"{rate:g}"] = figures | {"shortfall": shortfall}
+        if len(wrong):
+            groups = np.r_[test.groups[taken], -1 - np.flatnonzero(strays)]
+            name = "wrong or unseen" if strays.any() else "wrong"
+            promises.append({"promise": name} | _measured(wrong, groups, rate))
+    return accepted, promises
+
+
+def _checked_rates(
+    verdict: Verdict, inside: Batch, test: Samples, classes: list[ClassName], coverage: float
+) -> list[Metrics]:
+    """The false-alarm rate and the coverage, overall and in each class."""
+    rate, held = verdict.default_rate, verdict.labelled_images()
     of_each = np.bincount(held.label.astype(int), minlength=len(classes))
     flagged = verdict.flagged(inside["p_value"], rate)
     found = {"flagged": [_measured(flagged, test.groups, rate, verdict.calibration_size)]}
     right = inside["prediction"] == test.labels  # to flag a wrong answer is no fault of a class's
     allowed = min(0.99, CLASS_ALLOWANCE * rate)
     found["flagged"] += _by_class(flagged[right], test.select(right), classes, allowed, 0 * of_each)
-    if classes[1:] and len(held.truth) * _UNCOVERED >= 1 - _UNCOVERED:
-        least = verdict.least_probabilities(len(classes), 1 - _UNCOVERED)[test.labels]
+    if classes[1:] and not conformal.shortfall(
+        len(held.truth), uncovered := round(1 - coverage, 9)
+    ):
+        least = verdict.least_probabilities(len(classes), coverage)[test.labels]
         missed = np.exp(-inside["losses"][:, 1]) < least * (1 - 1e-6)
-        found["uncovered"] = [_measured(missed, test.groups, _UNCOVERED, len(held.truth))]
-        found["uncovered"] += _by_class(missed, test, classes, _UNCOVERED, of_each)
-    for error_rate in ERROR_RATES if classes[1:] else ():
-        bound = verdict.acceptance(error_rate, rate)
-        taken, strays = (_accepted(verdict, each, bound.doubt_below) for each in (inside, unknown))
-        wrong, groups = (inside["prediction"] != test.labels)[taken], test.groups[taken]
-        counts = {
-            "images": int(taken.sum()),
-            "errors": int(wrong.sum()),
-            "unseen": int(strays.sum()),
-        }
-        accepted[f"{error_rate:g}"] = {
-            "share": taken.mean().item(),
-            **counts,
-            "shortfall": bound.shortfall,
-        }
-        if taken.any():
-            found.setdefault("wrong", []).append(_measured(wrong, groups, error_rate))
-        if strays.any():
-            both = np.r_[wrong, strays[strays]], np.r_[groups, -1 - np.flatnonzero(strays)]
-            found.setdefault("wrong or unseen", []).append(_measured(*both, error_rate))
-    promises = [{"promise": name} | each for name, listed in found.items() for each in listed]
-    return {"accepted": accepted, "promises": promises}
+        found["uncovered"] = [_measured(missed, test.groups, uncovered, len(held.truth))]
+        found["uncovered"] += _by_class(missed, test, classes, uncovered, of_each)
+    return [{"promise": name} | each for name, listed in found.items() for each in listed]
 
 
 def _reduced(
@@ -247,7 +254,11 @@ def _test_metrics(
 
 
 def evaluate(
-    evaluator: Evaluator, tested: Samples | Scored, ood: dict[str, list[OodPart]]
+    evaluator: Evaluator,
+    tested: Samples | Scored,
+    ood: dict[str, list[OodPart]],
+    error_rate: float | None = None,
+    coverage: float | None = None,
 ) -> tuple[dict[str, Any], Batch]:
     """Return the contents of metrics.json and of scores.npz, for a test set or left-out values."""
     if isinstance(tested, Scored):
@@ -287,4 +298,7 @@ def evaluate(
         if not parts[0].name:
             strays[name] = Judged(parts[0].samples, outside)
     metrics |= model.kind.metrics(model, Judged(test, inside), strays)
-    return metrics | checked(verdict, inside, test, class_names, unknown), stored
+    rates = [error_rate] if error_rate else ERROR_RATES if class_names[1:] else ()
+    metrics["accepted"], of_errors = _checked_errors(verdict, inside, test, unknown, rates)
+    promises = _checked_rates(verdict, inside, test, class_names, coverage or _COVERAGE)
+    return metrics | {"promises": promises + of_errors}, stored

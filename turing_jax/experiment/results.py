@@ -1,5 +1,6 @@
 """A run's figures, and the files that hold them."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,15 @@ from turing_jax.data.arrays import read_numpy
 from turing_jax.data.datasets import is_openood, openood
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import Dataset
-from turing_jax.evaluation.evaluate import Evaluator, evaluate, group_means
+from turing_jax.errors import TuringError
+from turing_jax.evaluation.compare_models import on_the_sample
+from turing_jax.evaluation.evaluate import (
+    ERROR_RATES,
+    Evaluator,
+    accepted_at,
+    evaluate,
+    group_means,
+)
 from turing_jax.experiment.run_folder import Job, save_arrays
 from turing_jax.heads.forward import Batch
 from turing_jax.heads.scorer import Encode, Scored
@@ -18,7 +27,7 @@ from turing_jax.report.pictures import Doubtful
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.storage import local_path, write_json, write_text
 from turing_jax.runtime.tables import in_pieces, selected
-from turing_jax.serialization.saved_model import ModelState
+from turing_jax.serialization.saved_model import ModelState, load_state
 from turing_jax.training import feed, progress
 from turing_jax.training.progress import Events, tested_part
 
@@ -89,6 +98,21 @@ def measure(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples]
         "set_aside": job.dataset.exclusions.counts(),
     }
     return metrics | {"left_out": not len(job.dataset.test)}, scores, tested
+
+
+def of_the_sample(job: Job, model: ModelState) -> dict[str, Any]:
+    """What the traffic's sample proves, and whether this model beats the one that it replaces."""
+    verdict, against = model.scorer.verdict, None
+    sample, accepted = verdict.sample(), {}
+    for rate in ERROR_RATES:
+        taken, shortfall = accepted_at(verdict, rate, sample._asdict())
+        counts = {"images": int(taken.sum()), "errors": int(sample.wrong[taken].sum())}
+        accepted[f"{rate:g}"] = counts | {"shortfall": shortfall}
+    with contextlib.suppress(TuringError):  # there is no model yet, or none that is whole
+        replaced = load_state(job.folder.model, job.backbone)
+        against = on_the_sample(model, replaced, job.dataset.traffic, job.folder.path)
+    counts = {"images": len(sample.label), "strays": int(np.sum(sample.label < 0))}
+    return counts | {"accepted": accepted, "against": against}
 
 
 def _progress(job: Job, history: np.ndarray, metrics: dict[str, Any]) -> list[dict[str, Any]]:

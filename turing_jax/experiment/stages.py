@@ -191,6 +191,8 @@ def prepare(
     if config.data.add:
         groups += [dataset.train.train_only.tolist(), dataset.train.reviewed.tolist()]
         groups.append(dataset.new_classes)
+    for each in filter(None, (dataset.strays, dataset.traffic)):
+        groups += [each.hashes.tolist(), each.labels.tolist()]
     origin = {"data_sha256": data_digest, "groups_sha256": digest(groups)}
     origin |= {"members_sha256": members_digest(members), "backbone_sha256": weights.sha256}
     if config.inspect.ignore:
@@ -224,6 +226,8 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
             # No result is touched until the new ones are in hand.
             outcome = fitted(job, has_network, current)
             metrics, scores, tested = results.measure(job, outcome)
+            if outcome.model.scorer.verdict.traffic.all() and job.dataset.class_names[1:]:
+                metrics["sample"] = results.of_the_sample(job, outcome.model)
             barrier()
             if is_writer():
                 folder.metrics.unlink(missing_ok=True)

@@ -124,7 +124,7 @@ def export_onnx(
         )
     for method in methods:
         method.dtype = "float32"
-    accepting, covering = limits.doubt_below is not None, limits.least_probability is not None
+    accepting, covering = limits.risk_below is not None, limits.least_probability is not None
     # A program that takes all the outputs of a plain export still gets just these six.
     names = [*OUTPUTS, *["probabilities"] * (any_size or accepting or covering)]
     names += ["accepted"] * accepting + ["candidates"] * covering

@@ -17,15 +17,15 @@ from turing_jax.calibration.verdict import SCORE, Constants, HeadOutputs
 from turing_jax.data.groups import check_subfolders
 from turing_jax.data.samples import Images, Samples
 from turing_jax.errors import TuringError
-from turing_jax.grouping import firsts, group_sizes
+from turing_jax.grouping import firsts, group_sizes, limit
 from turing_jax.heads import regression
 from turing_jax.heads.forward import gathered
 from turing_jax.heads.regression import relative_kernel, times, variance_gaps
 from turing_jax.heads.scorer import DETECTORS_INPUT, RAW_OUTPUTS, Description, Fitting, Head, Scored
 from turing_jax.models.state import Arrays, stored_as
 from turing_jax.posthoc import scores
-from turing_jax.posthoc.neighbours import nearest_of_others, unit
-from turing_jax.runtime.tables import derived, in_pieces
+from turing_jax.posthoc.neighbours import nearest_of_others, squared_distances, unit
+from turing_jax.runtime.tables import concatenated, derived, in_pieces
 
 Embeddings = list[Any]  # for each exit from shallow to deep, a table of (images, parts, dims)
 
@@ -84,13 +84,14 @@ def _joined_products(exits: list[_Products], shares: Any) -> _Products:
     return _Products(*(shares[0] * a + shares[1] * b for a, b in zip(*exits[-2:], strict=True)))
 
 
-def _joined(exits: Embeddings, shares: np.ndarray) -> Any:
-    """The last two exits side by side, with these shares of the squared distance."""
-    if len(exits) == 1:
-        return exits[0]
-    return derived(
-        lambda a, b: np.hstack([a * shares[0] ** 0.5, b * shares[1] ** 0.5]), *exits[-2:]
-    )
+def _side_by_side(shares: Any, *exits: Any) -> Any:
+    """The last two exits, with these shares of the squared distance."""
+    parts = exits[-2] * shares[0] ** 0.5, exits[-1] * shares[1] ** 0.5
+    return exits[-1].__array_namespace__().concatenate(parts, axis=1)
+
+
+def _joined(exits: Embeddings, shares: Any) -> Any:
+    return derived(partial(_side_by_side, shares), *exits[-2:]) if exits[1:] else exits[0]
 
 
 def _lengths(table: Any) -> np.ndarray:
@@ -115,9 +116,9 @@ def _loss(means: Any, labels: np.ndarray) -> float:
     )
 
 
-def _mix(terms: np.ndarray, classes: int) -> np.ndarray:
-    """With one class, the mean says nothing that the variance does not."""
-    return _TERM_WEIGHTS * [classes > 1, 1, 1] / (terms.std(0) + 1e-6)
+def _mix(terms: np.ndarray, kinds: int) -> np.ndarray:
+    """With one class and no strays, the mean says nothing that the variance does not."""
+    return _TERM_WEIGHTS * [kinds > 1, 1, 1] / (terms.std(0) + 1e-6)
 
 
 class SolvedExits(nnx.Module):
@@ -167,20 +168,21 @@ class SolvedExits(nnx.Module):
         *,
         ridge: float,
         exact_up_to: int,
+        strays: Embeddings | None = None,
     ) -> tuple[HeadOutputs, np.ndarray]:
         """Return what `__call__` would of each row, had its group been left out.
 
-        The last exit predicts, alone or with the one before.
+        The last exit predicts, alone or with the one before. In `groups` and in what is returned,
+        the rows of `strays` follow the others.
         """
         scaled, stored, classes = self._scale(embeddings), np.arange(len(labels)), self.classes
-        if not (exact := len(labels) <= exact_up_to):
+        all_groups, groups = groups, groups[: len(labels)]
+        if len(labels) > exact_up_to:
             stored = _inducing(groups, exact_up_to // 2, np.random.default_rng(7))
 
         def solve(x: Any, predicting: bool = True) -> regression.Solution:
             y, columns = (labels, classes) if predicting else (0 * labels, 1)
-            if exact:
-                return regression.solve_exactly(x[:], y, columns, groups, ridge)
-            return regression.solve_through(stored, x, y, columns, groups, ridge)
+            return regression.solve(stored, x, y, columns, groups, ridge)
 
         best, shares = solve(scaled[-1]), _ALONE
         if len(scaled) > 1 and classes > 1:
@@ -199,19 +201,29 @@ class SolvedExits(nnx.Module):
         distances, places = nearest_of_others(tokens, stored, groups, self.constants.neighbours)
         self.head.put(weights=best.weights, shares=shares, length=np.median(length)[None])
         self.head.put(tokens=tokens[stored], spacing=distances[stored].mean(1))
-        return self._left_out(
-            _Raw(best.left_out_mean, np.ones_like(length), gaps, distances, places, length)
-        )
+        raw = _Raw(best.left_out_mean, np.ones_like(length), gaps, distances, places, length)
+        if strays:
+            # Only the mean learns them, as 0 for every class. To all else they stay unfamiliar.
+            unlearnt = self._raw(strays)
+            points = _joined(list(map(self._standardised, self.depths, strays)), shares[0])[:]
+            kept = limit(len(points), exact_up_to // 2)
+            x = concatenated(_joined(scaled, shares[0]), points)
+            y, stored = np.r_[labels, [-1] * len(points)], np.r_[stored, len(labels) + kept]
+            best = regression.solve(stored, x, y, classes, all_groups, ridge)
+            self.head.put(weights=best.weights, strays=points[kept])
+            rest = (np.r_[a, b] for a, b in zip(raw[2:], unlearnt[2:], strict=True))
+            raw = _Raw(best.left_out_mean, np.ones(len(y), np.float32), *rest)
+        return self._left_out(raw, len(labels))
 
-    def _left_out(self, raw: _Raw) -> tuple[HeadOutputs, np.ndarray]:
-        """Fit the mix of the heads' evidence, and turn the means into logits in their place."""
+    def _left_out(self, raw: _Raw, known: int) -> tuple[HeadOutputs, np.ndarray]:
+        """Fit the heads' mix on the first `known` rows, and turn the means into logits in place."""
 
         def pieces() -> Iterator[tuple[slice, _Raw]]:
             for rows, mean in in_pieces(raw.mean):
                 yield rows, _Raw(mean, *(column[rows] for column in raw[1:]))
 
         terms = np.concatenate([self._terms(piece)[1] for _, piece in pieces()])
-        self.head.put(mix=_mix(terms, self.classes))
+        self.head.put(mix=_mix(terms[:known], self.classes + (known < len(terms))))
         found = []
         for rows, piece in pieces():
             (evidence, raw.mean[rows], prediction), remoteness = self._outputs(piece)
@@ -243,8 +255,7 @@ class SolvedExits(nnx.Module):
         logits = self.constants.logits_per_mean * raw.mean * raw.nearness[:, None]
         return HeadOutputs(evidence, logits, raw.mean.argmax(-1)), remoteness
 
-    def __call__(self, embeddings: Embeddings) -> tuple[HeadOutputs, Array]:
-        """Also return each exit's remoteness."""
+    def _raw(self, embeddings: Embeddings) -> _Raw:
         xs, gaps = list(map(self._standardised, self.depths, embeddings)), []
         exits = [_Products.of(x, s["points"]) for s, x in zip(self.depths, xs, strict=True)]
         for_mean, last = (_joined_products(exits, self.head["shares"][row]) for row in (0, 1))
@@ -252,14 +263,20 @@ class SolvedExits(nnx.Module):
             last = last.of_directions()
         for state, products in zip(self.depths, [*exits[:-1], last], strict=True):
             gaps.append(variance_gaps(products.squared_distances(), times(state["root"])))
-        least, kernel = relative_kernel(for_mean.squared_distances())
+        distances = for_mean.squared_distances()
+        if (strays := self.head.all().get("strays")) is not None:
+            x = _side_by_side(self.head["shares"][0], *xs) if xs[1:] else xs[0]
+            distances = jnp.concatenate([distances, squared_distances(x, strays)], axis=1)
+        least, kernel = relative_kernel(distances)
         tokens = _Products.of(self.directions(embeddings[-1][:, 0]), self.head["tokens"])
         count = min(self.constants.neighbours, len(self.head["tokens"]))
         closeness, places = jax.lax.top_k(-tokens.squared_distances(), count)
         means = kernel @ self.head["weights"], jnp.exp(-least / 2)
-        return self._outputs(
-            _Raw(*means, jnp.stack(gaps, axis=1), -closeness, places, _log_length(embeddings[-1]))
-        )
+        return _Raw(*means, jnp.stack(gaps, 1), -closeness, places, _log_length(embeddings[-1]))
+
+    def __call__(self, embeddings: Embeddings) -> tuple[HeadOutputs, Array]:
+        """Also return each exit's remoteness."""
+        return self._outputs(self._raw(embeddings))
 
 
 @jax.jit
@@ -333,14 +350,17 @@ class Solved(Head):
         }
 
     def _solve(self, x: Images, samples: Samples, fitting: Fitting) -> Scored:
-        groups, settings = group_sizes(samples.groups)[0], fitting.config.solved
+        """Of the samples, and then of the strays."""
+        strays, settings = fitting.dataset.strays, fitting.config.solved
         outputs, remoteness = self.exits.fit(
             self._tables(x),
             samples.labels,
-            groups,
+            group_sizes(np.r_[samples.groups, strays.groups])[0],
             ridge=settings.ridge,
             exact_up_to=settings.exact_up_to,
+            strays=self.split(fitting.encode(strays, "strays")[:]) if strays else None,
         )
+        samples += strays
         pieces = (
             (rows, _own_scores(logits, remoteness[rows]))
             for rows, logits in in_pieces(outputs.logits)
@@ -364,7 +384,8 @@ class Solved(Head):
             # To learn a defect among good parts would hide all others like it.
             samples = dataset.exclusions.without(samples, far, "training", "outlier")
             x, far = x.select(~far), far[~far]
-        held = self._solve(x, samples, fitting)
+        learnt = self._solve(x, samples, fitting)
+        held = learnt.select(np.arange(len(samples)))
         if dataset.guessed_groups:
             alone = nnx.clone(self)._solve(x, samples.replace(groups=samples.copies), fitting)
             check_subfolders(*(each.extra[SCORE + self.score_names[-1]] for each in (held, alone)))
@@ -374,7 +395,6 @@ class Solved(Head):
             for rows, logits in in_pieces(held.head.logits):
                 add(rows, self._raw(x[rows], logits, remoteness[rows]))
         fair = held.fair()
-        self.calibrate(
-            fitting, fair.without_outliers(dataset.exclusions, "training") if classifies else fair
-        )
-        return samples, replace(held, odd=far)
+        fair = fair.without_outliers(dataset.exclusions, "training") if classifies else fair
+        self.calibrate(fitting, fair, learnt)
+        return samples, replace(held, samples=samples, odd=far)

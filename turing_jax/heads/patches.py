@@ -16,7 +16,7 @@ from turing_jax.calibration import outliers
 from turing_jax.calibration.inspection import FEWEST_GROUPS, InspectionVerdict, Product
 from turing_jax.calibration.verdict import MAP, PRODUCT, RAW_MAP, SCORE, HeadOutputs
 from turing_jax.config import Config
-from turing_jax.data.discovery.masks import marked_patches
+from turing_jax.data.discovery.masks import marked_patches, with_true_masks
 from turing_jax.data.groups import check_subfolders
 from turing_jax.data.samples import Images, Samples
 from turing_jax.data.turns import turned_copies
@@ -287,10 +287,13 @@ class Patches(Head):
             add(slice(kept.sum()), _raw(wholes[kept], left_out.head.raw_evidence))
         return left_out.samples, left_out
 
-    def recalibrate(self, verdict: Any, held: Scored, encoded: Images, defects: Encoded) -> None:
-        """A product with too few of these pictures stays as it was."""
+    def recalibrate(
+        self, verdict: Any, held: Scored, encoded: Images, strays: Encoded, batch_size: int
+    ) -> None:
+        """The strays are known defects. A product with too few good pictures stays as it was."""
         states, products = self._states(), list[Product | None]()
-        parts = self._by_product(held.samples, encoded), self._by_product(*defects)
+        masked = with_true_masks(strays[0], "are learnt without masks")
+        parts = self._by_product(held.samples, encoded), self._by_product(masked, strays[1])
         for number, (good, bad) in enumerate(zip(*parts, strict=True)):
             if len(set(good[0].groups)) < FEWEST_GROUPS:
                 products.append(None)

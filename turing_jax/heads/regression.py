@@ -1,7 +1,8 @@
 """Gaussian-process regression in closed form, with what it would say of each row left out.
 
 The kernel is exp(-|a - b|^2 / 2). Both forms predict alike from their stored points: with k the
-kernel to them, the mean is k `weights` and the variance is 1 - |k `root`|^2.
+kernel to them, the mean is k `weights` and the variance is 1 - |k `root`|^2. A row's target is
+1 for its class and 0 for the others; with the label -1, it is 0 for all.
 """
 
 from collections.abc import Callable, Iterator
@@ -64,7 +65,7 @@ def _members(groups: Indices) -> list[np.ndarray]:
 
 def _one_hot(labels: Indices, classes: int) -> "scipy.sparse.csr_array":
     return scipy.sparse.csr_array(
-        (np.ones(len(labels)), (np.arange(len(labels)), labels)), (len(labels), classes)
+        (np.float64(labels >= 0), (np.arange(len(labels)), labels.clip(0))), (len(labels), classes)
     )
 
 
@@ -87,7 +88,7 @@ def solve_exactly(
     for rows in (rows for rows in _members(groups) if len(rows) > 1):
         block = np.linalg.inv(root[rows] @ root[rows].T)
         errors[rows], spread[rows] = block @ weights[rows], np.diag(block)
-    errors[np.arange(len(x)), labels] -= 1
+    errors[np.arange(len(x)), labels] -= labels >= 0
     return Solution(weights, root, -errors.astype(np.float32), spread - ridge)
 
 
@@ -121,8 +122,8 @@ def solve_through(
     for part in _chunks(len(x)):
         k = kernel(x[part], points)
         gram += k.T @ k
-        present, local = np.unique(labels[part], return_inverse=True)
-        moments[:, present] += (_one_hot(local, len(present)).T @ k).T
+        present = np.unique(labels[part].clip(0))
+        moments[:, present] += (_one_hot(labels[part], classes)[:, present].T @ k).T
     strengths, axes = scipy.linalg.eigh(whiten.T @ gram @ whiten, driver="evd")
     strengths = strengths.clip(0)
     # In this basis the hat matrix is B B^T, with B = k `basis`.
@@ -143,13 +144,22 @@ def solve_through(
                 b[at] = _apart_from(b[at], its_points)
                 whitened[at] = _apart_from(whitened[at], its_points * stretch)
         errors, growth = b.astype(np.float32) @ projected, np.empty(len(rows))
-        errors[own] -= 1
+        errors[own] -= labels[rows] >= 0
         alone = np.array([at[0] for at in places if len(at) == 1], int)
         growth[alone] = 1 / (1 - np.square(b).sum(1)[alone])
         errors[alone] *= growth[alone, None]
         for at in (at for at in places if len(at) > 1):
             errors[at], growth[at] = _refitted(b[at], errors[at])
-        errors[own] += 1
+        errors[own] += labels[rows] >= 0
         mean[rows], variance[rows] = errors, 1 - np.square(whitened).sum(1) + ridge * (growth - 1)
     weights = np.matmul(basis.astype(np.float32), projected, out=moments)
     return Solution(weights, basis * np.sqrt(strengths), mean, variance)
+
+
+def solve(
+    stored: Indices, x: Any, labels: Indices, classes: int, groups: Indices, ridge: float
+) -> Solution:
+    """Exactly, where all rows are `stored`."""
+    if len(stored) == len(labels):
+        return solve_exactly(x[:], labels, classes, groups, ridge)
+    return solve_through(stored, x, labels, classes, groups, ridge)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -164,7 +164,7 @@ class Scored:
 
     def fair(self) -> "Scored":
         """Those from which a rate may be stated."""
-        return self.select(np.flatnonzero(~self.samples.train_only))
+        return self.select(np.flatnonzero(~self.samples.train_only | self.samples.sampled))
 
     def without_outliers(
         self, exclusions: ExclusionLog, where: str, deviations: float = _FAR_EVIDENCE
@@ -215,9 +215,15 @@ class Head(nnx.Module):
         """
         raise NotImplementedError
 
-    def recalibrate(self, verdict: Any, held: Scored, encoded: Images, defects: Encoded) -> None:
-        """Fit the verdict anew, on a site's ordinary images. Only inspection is given `defects`."""
-        verdict.fit(held.calibration_set())
+    def recalibrate(
+        self, verdict: Any, held: Scored, encoded: Images, strays: Encoded, batch_size: int
+    ) -> None:
+        """Fit the verdict anew, on a site's ordinary images. Its strays count as errors."""
+        ordinary, traffic = held.calibration_set(), None
+        if strays[0]:
+            unknown = self.score(*strays, batch_size).calibration_set()
+            traffic = ordinary + replace(unknown, labels=np.full(len(unknown.labels), -1))
+        verdict.fit(ordinary, traffic=traffic)
 
     def facts(self) -> dict[str, Any]:
         """For the report: of the `heads`, the `work` up to each, and a `temperature`."""
@@ -240,13 +246,33 @@ class Head(nnx.Module):
         )
         return Scored(samples, HeadOutputs.of(found), {name: found[name] for name in extra})
 
-    def calibrate(self, fitting: Fitting, held: Scored, **options: Any) -> None:
-        """Fit the verdict on `held` and on any unlabelled validation split, with these options."""
+    def calibrate(
+        self, fitting: Fitting, held: Scored, left_out: Scored | None = None, **options: Any
+    ) -> None:
+        """Fit the verdict on `held`, any unlabelled validation split, and the traffic's sample.
+
+        `left_out` has all that the head has learnt of that sample.
+        """
         dataset, calibrating = fitting.dataset, held.fair().calibration_set()
-        if len(dataset.ordinary):
-            encoded = fitting.encode(dataset.ordinary, "validation")
-            more = self.score(dataset.ordinary, encoded, fitting.config.eval.batch_size)
+
+        def scored(samples: Samples, label: str) -> Scored:
+            encoded = fitting.encode(samples, label)
+            return self.score(samples, encoded, fitting.config.eval.batch_size)
+
+        if dataset.ordinary:
+            more = scored(dataset.ordinary, "validation")
             calibrating += more.without_outliers(dataset.exclusions, "validation").calibration_set()
+        learnt, sample = left_out or held, dataset.traffic
+        learnt = learnt.select(np.flatnonzero(learnt.samples.sampled))
+        traffic, hashes = learnt.calibration_set(), learnt.samples.hashes
+        if unlearnt := sample.select(~np.isin(sample.hashes, hashes)):
+            fresh = scored(unlearnt, "the sample").calibration_set()
+            traffic, hashes = traffic + fresh, np.r_[hashes, unlearnt.hashes]
+            calibrating += fresh.select(fresh.labels >= 0)
+        places = {each: row for row, each in enumerate(hashes.tolist())}
+        traffic = traffic.select(np.array([places[each] for each in sample.hashes.tolist()], int))
+        # With strays about, the first source no longer speaks for the traffic, sample or not.
+        options["traffic"] = traffic if sample or dataset.strays else None
         fitting.verdict.fit(calibrating, dataset.new_classes, **options)
 
 

@@ -36,6 +36,15 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's, under cgroup v2
 _MOST_CPU_DEVICES, _LEAST_SHARE = 4, 1e-9  # each device holds its own copy of the weights
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
+RATES = {
+    "false_alarm_rate": "the share of ordinary images that may be flagged (default: 0.05, or the "
+    "lowest that the model can keep)",
+    "error_rate": "add a `decision`: of the accepted images, at most this share is wrong. It holds "
+    "for images like the reviewed sample, or without one, like the training images",
+    "coverage": "add `candidates`: classes that include the true one this often",
+    "miss_rate": "for inspection with known defects: the share of defects that may pass",
+}
+
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
@@ -167,16 +176,10 @@ class Parser(argparse.ArgumentParser):
             help="count images of the model's own groups, where those recur as sites or days do",
         )
 
-    def add_rates(self, without: tuple[str, ...] = ()) -> None:
-        for flag, meaning in {
-            "--false-alarm-rate": "the share of ordinary images that may be flagged "
-            "(default: 0.05, or the lowest that the model can keep)",
-            "--error-rate": "add a `decision`: of the accepted images, at most this share is wrong",
-            "--coverage": "add `candidates`: classes that include the true one this often",
-            "--miss-rate": "for inspection with known defects: the share of defects that may pass",
-        }.items():
-            if flag not in without:
-                self.add_argument(flag, type=share, metavar="SHARE", help=meaning)
+    def add_rates(self, *names: str) -> None:
+        for name in names or RATES:
+            flag = "--" + name.replace("_", "-")
+            self.add_argument(flag, type=share, metavar="SHARE", help=RATES[name])
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")

@@ -68,7 +68,7 @@ class Options(BaseModel):
 class Answer(NamedTuple):
     rows: list[dict[str, Any]]
     notes: tuple[str, ...]
-    doubtful: list[FileBytes]  # flagged, or for review
+    pictures: list[FileBytes]  # for each row, unless the model takes embeddings
 
 
 def _check_count(images: int) -> None:
@@ -107,6 +107,7 @@ class ServedModel:
         limits = functools.partial(thresholds, model.scorer.verdict, len(model.class_names))
         self._limits_at = functools.lru_cache(64)(limits)
         self.limits = self._limits_at(*rates)
+        self.usual = model.scorer.verdict.usual(self.limits.false_alarm_rate)
         self._recent = deque[tuple[bool, np.ndarray]](maxlen=RECENT)
         self._any_row: Batch = {}  # from `warm`; it stands in for what cannot be read
 
@@ -135,13 +136,12 @@ class ServedModel:
             **dict(zip(("false_alarm_rate", "error_rate", "coverage"), rates, strict=True)),
         }
 
-    def lately(self) -> tuple[float, int | None]:
+    def lately(self) -> tuple[float, str | None]:
         """The share flagged at the server's own rate, and the source that has drifted, if any."""
         if not (recent := self._recent.copy()):
             return np.nan, None
         flagged, evidence = (np.mean(column, axis=0) for column in zip(*recent, strict=True))
-        held, rate = self.model.scorer.verdict.calibration_size, self.limits.false_alarm_rate
-        return flagged, drift.drifted_source(evidence, flagged, len(recent), held, rate)
+        return flagged, self.usual.drifted(evidence, flagged, len(recent))
 
     def _remember(self, verdicts: Prediction) -> None:
         scored = verdicts.error == ""
@@ -204,15 +204,14 @@ class ServedModel:
                     columns |= self._drawn(
                         located(verdicts, found, samples, limits, self.reader), own
                     )
-            rows = list(rows_of(columns, flat=False))
-            answer.rows.extend(rows)
-            answer.doubtful.extend(
-                source.item
-                for source, row in zip(own, rows, strict=False)
-                if not row["error"] and (row["flagged"] or row.get("decision") == "review")
-            )
+            answer.rows.extend(rows_of(columns, flat=False))
+            answer.pictures.extend(source.item for source in own)
             self._remember(verdicts)
-        return answer
+        if limits.risk_below is None or not self.lately()[1]:
+            return answer
+        for row in answer.rows:
+            row["decision"] = drift.cautious(row["decision"], row["p_value"]).item()
+        return answer._replace(notes=(*answer.notes, drift.CAUTION))
 
     def _outputs(
         self, samples: Samples, names: tuple[str, ...], compute: Callable[[np.ndarray], Batch]

@@ -1,4 +1,4 @@
-"""The folder of `--keep`: doubtful pictures, as they were sent, each once."""
+"""The folder of `--keep`: the doubtful pictures, and a random sample of all, as they were sent."""
 
 import hashlib
 import os
@@ -6,6 +6,7 @@ import re
 import threading
 from pathlib import Path, PureWindowsPath
 
+from turing_jax.data.discovery.reviews import SAMPLE_FOLDER
 from turing_jax.data.images.decode import FileBytes, container_of, open_file, open_with_pillow
 from turing_jax.errors import TuringError
 from turing_jax.runtime.process import note
@@ -26,10 +27,12 @@ def _name_for(file: FileBytes, checksum: str) -> str:
 class Inbox:
     """When it is full it takes no more, and deletes nothing."""
 
-    def __init__(self, folder: Path, most_bytes: int) -> None:
-        self.folder, self.most_bytes = folder, most_bytes
+    def __init__(self, folder: Path, most_bytes: int, sample_share: float = 0) -> None:
+        self.folder, self.most_bytes, self.sample_share = folder, most_bytes, sample_share
+        self.sample = folder / SAMPLE_FOLDER
         self.size, self.missed, self._fault, self._lock = 0, 0, "", threading.Lock()
         self._sizes: dict[str, int] = {}
+        self._sample_is_full = False
         try:
             with scratch_folder(folder):
                 self._count()
@@ -38,32 +41,45 @@ class Inbox:
 
     def _count(self) -> None:
         """Before each write, since people move pictures away, and other servers add some."""
-        with os.scandir(self.folder) as entries:
-            files = (each for each in entries if each.name[0] != "." and each.is_file())
-            self._sizes = {f.name: self._sizes.get(f.name) or f.stat().st_size for f in files}
+        folders = filter(os.path.isdir, (self.folder, self.sample))
+        files = (
+            f for each in folders for f in os.scandir(each) if f.name[0] != "." and f.is_file()
+        )
+        self._sizes = {f.path: self._sizes.get(f.path) or f.stat().st_size for f in files}
         if (size := sum(self._sizes.values())) < self.size:
-            self._fault = ""  # so that it is said again, when it next fills up
+            self._fault, self._sample_is_full = "", False  # room was made
         self.size = size
 
-    def _write(self, file: FileBytes, checksum: str) -> None:
+    def _write(self, file: FileBytes, checksum: str, folder: Path) -> None:
         self._count()
-        if any(name.startswith(checksum) for name in self._sizes):
+        start, full = str(folder / checksum), self.size + len(file.content) > self.most_bytes
+        if any(path.startswith(start) for path in self._sizes):
             return
-        if self.size + len(file.content) > self.most_bytes:
+        if (
+            folder == self.sample
+        ):  # Were it to go on with those that fit, it would favour small ones.
+            self._sample_is_full = full = full or self._sample_is_full
+        if full:
             raise OSError(f"it is full, at --keep-mb={self.most_bytes / 1e6:g}")
-        with replacing(self.folder / _name_for(file, checksum)) as scratch:
+        with replacing(folder / _name_for(file, checksum)) as scratch:
             scratch.write_bytes(file.content)
         self.size += len(file.content)
 
-    def keep(self, file: FileBytes) -> None:
-        """A picture that cannot be kept still gets its answer."""
+    def offer(self, file: FileBytes, doubtful: bool) -> None:
+        """Its content draws its lot, so a picture that is sent twice has one chance."""
         checksum = hashlib.sha256(file.content).hexdigest()[:_DIGITS]
-        with self._lock:
-            try:
-                with exclusive(self.folder):
-                    self._write(file, checksum)
-            except OSError as error:
-                self.missed += 1
-                if (fault := error.strerror or str(error)) != self._fault:
-                    note(f"warning: pictures are not being kept in {self.folder}: {fault}")
-                self._fault = fault
+        drawn = int(checksum, 16) < self.sample_share * 16**_DIGITS
+        for folder in [self.sample] * drawn + [self.folder] * doubtful:
+            with self._lock:
+                self._keep(file, checksum, folder)
+
+    def _keep(self, file: FileBytes, checksum: str, folder: Path) -> None:
+        """A picture that cannot be kept still gets its answer."""
+        try:
+            with exclusive(self.folder):
+                self._write(file, checksum, folder)
+        except OSError as error:
+            self.missed += 1
+            if (fault := error.strerror or str(error)) != self._fault:
+                note(f"warning: pictures are not being kept in {self.folder}: {fault}")
+            self._fault = fault

@@ -11,6 +11,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from turing_jax.calibration.drift import CAUTION
 from turing_jax.data.images.decode import FileBytes
 from turing_jax.data.readers import Pictures
 from turing_jax.deploy.model import Model
@@ -70,13 +71,13 @@ class Monitor:
             return
         model = GaugeMetricFamily("turing_model_info", "The model in service", labels=["model"])
         model.add_metric([served.model.id], 1)
-        (share, drifted), rate = served.lately(), served.limits.false_alarm_rate
+        (share, drifted), rate = served.lately(), served.usual.flagged
         drift = GaugeMetricFamily("turing_drift", "1 for the source that drifts", labels=["source"])
-        for place, name in enumerate(served.model.scorer.verdict.reasons):
-            drift.add_metric([name], place == drifted)
+        for name in served.usual.sources:
+            drift.add_metric([name], name == drifted)
         yield from (model, drift)
         yield GaugeMetricFamily("turing_flagged_share", f"Of the last {RECENT} images", share)
-        yield GaugeMetricFamily("turing_expected_flagged_share", "The false-alarm rate", rate)
+        yield GaugeMetricFamily("turing_expected_flagged_share", "Without drift", rate)
 
     def around(self, app: ASGIApp) -> ASGIApp:
         """Count the requests to /predict, also those that the guard refuses."""
@@ -109,6 +110,7 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.served: ServedModel | None = None
+        self._was_careful = False
         self.monitor = Monitor(lambda: self.served, settings.inbox)
         self.batcher, self.under_way = Batcher(), 0
         self.monitor.queue.set_function(lambda: self.under_way)
@@ -164,8 +166,12 @@ class Service:
     ) -> dict[str, Any]:
         served = self.ready()
         compute = functools.partial(self.batcher.compute, served, gone=gone)
-        rows, notes, doubtful = served.answer(files, options, compute, gone.is_set)
+        rows, notes, pictures = served.answer(files, options, compute, gone.is_set)
         self.monitor.add(rows)
-        for file in doubtful if self.settings.inbox else ():
-            self.settings.inbox.keep(file)  # type: ignore[union-attr]
+        if (careful := CAUTION in notes) and not self._was_careful:
+            note(f"warning: {CAUTION}")
+        self._was_careful = careful
+        for row, file in zip(rows, pictures, strict=False):
+            if self.settings.inbox and not row["error"]:
+                self.settings.inbox.offer(file, row["flagged"] or row.get("decision") == "review")
         return {"model": served.model.id, "results": rows} | ({"notes": notes} if notes else {})

@@ -51,6 +51,7 @@ class Entry(NamedTuple):
     group: str = ""
     header: Header | None = None  # once its file has been opened
     error: str = ""  # why it cannot be read, if that is known already
+    sampled: bool = False  # whether a review counts it in the traffic's random sample
 
     def folders(self) -> str:
         """Those below its class's folder, or else all on its path, but for the splits' own."""
@@ -188,6 +189,7 @@ class Listing:
             sizes=sizes,
             patients=np.array([header.patient for header in headers], str),
             folders=np.array([entry.folders() for entry in entries], str),
+            sampled=np.array([entry.sampled for entry in entries]),
             root=root.parent if root and root.is_file() else root,
         )
 

@@ -3,18 +3,21 @@
 import functools
 import os
 import re
+import warnings
 from pathlib import Path
 
-from turing_jax.data.classes import composed
+from turing_jax.data.classes import DISCARDED, NONE_OF_THESE, composed
 from turing_jax.data.discovery.files import find_pictures
 from turing_jax.data.discovery.manifest import Entry, Listing
 from turing_jax.data.discovery.tables import check_length, first_rows, plain_heading, table_rows
 from turing_jax.data.images.decode import file_and_frame
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, some
 from turing_jax.runtime.storage import sha256
 
 COLUMNS = ("path", "label", "decision", "sha256")
-DECISIONS = CONFIRM, RELABEL, DISCARD = "confirm", "relabel", "discard"
+CONFIRM, RELABEL, OTHER, DISCARD = "confirm", "relabel", "other", "discard"
+WITHOUT_A_CLASS = {OTHER: NONE_OF_THESE, DISCARD: DISCARDED}
+SAMPLED, SAMPLE_FOLDER = "sampled", "sample"  # the column; and where an inbox has that sample
 
 Row = dict[str, str]
 
@@ -51,15 +54,18 @@ def read_rows(table: Path) -> tuple[list[str], dict[str, Row]]:
     if start < 0:  # only now, since a fault in reading is the better cause
         raise TuringError(f"{table} is no table of a review: it lacks {', '.join(COLUMNS)}")
     (_, header), *body = found
-    header = [plain if (plain := plain_heading(name)) in COLUMNS else name for name in header]
+    header = [
+        plain if (plain := plain_heading(name)) in (*COLUMNS, SAMPLED) else name for name in header
+    ]
     rows = {}
     for number, cells in body:
         row = dict(zip(header, map(as_typed, cells + [""] * len(header)), strict=False))
         row["decision"] = row["decision"].lower()
-        if row["decision"] not in DECISIONS or not (row["label"] or row["decision"] == DISCARD):
+        labelled = row["decision"] in (CONFIRM, RELABEL) and row["label"]
+        if not (labelled or row["decision"] in WITHOUT_A_CLASS):
             raise TuringError(
-                f"{table}, row {number}: it needs the decision {DISCARD}, or else a label and "
-                f"{CONFIRM} or {RELABEL}"
+                f"{table}, row {number}: it needs the decision {DISCARD} or {OTHER}, or else a "
+                f"label and {CONFIRM} or {RELABEL}"
             )
         if not re.fullmatch("[0-9a-f]{64}", row["sha256"]):
             raise TuringError(f"{table}, row {number}: its sha256 is damaged; delete the row")
@@ -76,21 +82,29 @@ def read_reviews(table: Path) -> Listing:
         files = filter(os.path.isfile, find_pictures(root, faults={}))
         return {sha256(Path(file)): file for file in files}
 
-    labelled, discarded = [], []
+    entries, gone = [], []
     for key, row in read_rows(table)[1].items():
         file = file_and_frame(os.path.normpath(root / row["path"]))[0]
         if not (os.path.isfile(file) and sha256(Path(file)) == row["sha256"]):
             file = by_checksum().get(row["sha256"], "")
-        item = file + key.removeprefix(row["sha256"])
-        if row["decision"] == DISCARD:
-            discarded += [Entry(item, item)] if file else []
-        elif file:
-            labelled.append(Entry(item, os.path.relpath(item, root), composed(row["label"])))
-        else:
-            raise TuringError(
-                f"{table} labels {row['path']}, which is gone or has changed; put it back "
-                "anywhere below the table's folder, or delete its row"
-            )
-    remarks = ["they were chosen for review, so figures on them do not hold for ordinary pictures"]
-    labelled.sort(key=lambda entry: entry.name.split("/"))
-    return Listing({"train": labelled}, root / table.name, remarks, discarded=discarded)
+        if file:
+            item = file + key.removeprefix(row["sha256"])
+            label = WITHOUT_A_CLASS.get(row["decision"]) or composed(row["label"])
+            sampled = row.get(SAMPLED, "").lower() == "true"
+            entries.append(Entry(item, os.path.relpath(item, root), label, sampled=sampled))
+        elif row["decision"] != DISCARD:
+            gone.append(row["path"])
+    if gone:
+        warnings.warn(
+            f"{table} labels files that are gone or have changed, and are left out until they are "
+            f"put back below its folder: {some(gone, len(gone))}",
+            stacklevel=2,
+        )
+    if count := sum(entry.sampled for entry in entries):
+        remark = f"{count} of them are a random sample of the traffic"
+    else:
+        remark = "they were chosen for review, so figures on them do not hold for ordinary pictures"
+    entries.sort(key=lambda entry: entry.name.split("/"))
+    labelled = [entry for entry in entries if entry.label != DISCARDED]
+    discarded = [entry for entry in entries if entry.label == DISCARDED]
+    return Listing({"train": labelled}, root / table.name, [remark], discarded=discarded)
