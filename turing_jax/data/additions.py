@@ -69,9 +69,14 @@ def _spelt_as(samples: Samples, classes: list[str]) -> Samples:
 def _relabelled(part: Samples, later: Samples) -> Samples:
     label_of = dict(zip(later.hashes.tolist(), later.labels.tolist(), strict=True))
     labels = list(map(label_of.get, part.hashes.tolist(), part.labels.tolist()))
-    reviewed = part.reviewed | np.isin(part.hashes, later.hashes[later.reviewed])
+    again = np.isin(part.hashes, later.hashes[later.reviewed])
     sampled = part.sampled | np.isin(part.hashes, later.hashes[later.sampled]) & part.train_only
-    return part.replace(labels=np.array(labels, str), reviewed=reviewed, sampled=sampled)
+    return part.replace(
+        labels=np.array(labels, str),
+        reviewed=part.reviewed | again,
+        rechecked=part.rechecked | again,
+        sampled=sampled,
+    )
 
 
 def _joined(parts: Splits, later: Samples) -> Splits:
@@ -111,7 +116,7 @@ def with_additions(parts: Splits, config: Config, reader: Preprocessing, product
     first = classes = [GOOD] if products else classes
     for role, part in parts.items():
         marks = np.zeros(len(part), bool)
-        part = part.replace(reviewed=marks, train_only=marks, sampled=marks)
+        part = part.replace(reviewed=marks, rechecked=marks, train_only=marks, sampled=marks)
         parts[role] = part if part.labels is None else _spelt_as(part, classes)
     for name in sources(config.data.add):
         listing = _listing(name, [*classes, *products], hints)

@@ -106,6 +106,7 @@ class Samples:
     products: Any = None  # for inspection of several; "" where its folder names none
     masks: Any = None  # the file that marks a picture's defect, or ""
     reviewed: Any = None  # whether it was labelled in a review, so that it is never an outlier
+    rechecked: Any = None  # whether a review has given its label a second look
     train_only: Any = None  # whether it is no fair sample, so that it trains and does not calibrate
     sampled: Any = None  # whether it is of the traffic's random sample, and so fair after all
     root: Path | None = None  # where the names start, if they are files
@@ -162,7 +163,9 @@ class Samples:
             "names": np.strings.add(f"{prefix}row ", rows.astype(f"U{len(str(len(self)))}")),
             "groups": np.full(len(self), ""),
             "labels": np.full(len(self), -1),
-            **dict.fromkeys(("reviewed", "train_only", "sampled"), np.zeros(len(self), bool)),
+            **dict.fromkeys(
+                ("reviewed", "rechecked", "train_only", "sampled"), np.zeros(len(self), bool)
+            ),
         }
         filled = self.replace(**{k: v for k, v in defaults.items() if vars(self)[k] is None})
         return filled.replace(groups=filled.groups.astype(str))

@@ -63,7 +63,7 @@ def _odd(dataset: Dataset, left_out: Scored | None) -> Iterator[Doubtful]:
 def _contradicted(left_out: Scored, class_names: list[Any]) -> Iterator[Doubtful]:
     """The labels that a left-out prediction contradicts, the most strongly first."""
     (_, all_logits, prediction), samples = left_out.head, left_out.samples
-    wrong = np.flatnonzero(prediction != samples.labels)
+    wrong = np.flatnonzero((prediction != samples.labels) & ~samples.rechecked)
     margins, pairs = np.empty(len(wrong)), np.c_[prediction, samples.labels][wrong]
     for rows, logits in in_pieces(selected(all_logits, wrong)):
         margins[rows] = np.subtract(*np.take_along_axis(logits, pairs[rows], 1).T)
@@ -160,6 +160,7 @@ def write(
     write_text(folder.set_aside, as_csv(dataset.exclusions.table()))
     outliers = [remark for remark in dataset.exclusions if remark.reason == "outlier"]
     names = {"model": model.id, "nearest": model.nearest, "outliers": outliers}
+    names["labels"] = [str(dataset.class_names[label]) for label in nearest.labels]
     write_json(folder.names, names | {"root": str(dataset.train.root or "")})
     if dataset.train.root:
         roles = {role: getattr(dataset, role).names for role in ("train", "holdout", "test")}

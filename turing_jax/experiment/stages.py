@@ -89,6 +89,7 @@ def _inputs_digest(job: Job) -> str:
     dataset, test = job.dataset, job.dataset.test
     sets = [test, *(part.samples for parts in job.ood.values() for part in parts)]
     names = [each.names.tolist() for each in (dataset.train, dataset.holdout, test)]
+    names.append(dataset.train.names[dataset.train.rechecked].tolist())
     tested = test.labels.tolist(), test.groups.tolist(), [each.images.digest() for each in sets]
     made_from = job.origin, job.weights.moments, list(dataset.exclusions)
     return digest((settings.evaluation_settings(job.config), made_from, names, tested))

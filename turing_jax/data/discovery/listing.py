@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from turing_jax.data.classes import AS_THEY_ARE, folded, one_spelling
 from turing_jax.data.discovery import reviews
+from turing_jax.data.discovery.decision_log import latest_rows
 from turing_jax.data.discovery.files import SPLITS, role_of
 from turing_jax.data.discovery.folders import read_folder
 from turing_jax.data.discovery.manifest import Entry, Hints, Listing
@@ -174,7 +175,7 @@ def read_listing(path: Path, hints: Hints, survey: bool = False) -> Listing:
         listing = read_folder(path, hints)
         listing = listing if hints.layout == "classes" else _labelled_by_tables(listing, hints)
     elif reviews.is_review_table(path):
-        listing = reviews.read_reviews(path)
+        listing = reviews.listing_of(path, latest_rows(path))
     else:
         listing = without_blanks(read_table(path, hints))
     listing = _spelt_alike(listing, hints) if hints.layout == "auto" else listing

@@ -52,6 +52,7 @@ class Entry(NamedTuple):
     header: Header | None = None  # once its file has been opened
     error: str = ""  # why it cannot be read, if that is known already
     sampled: bool = False  # whether a review counts it in the traffic's random sample
+    rechecked: bool = False  # whether its label was doubted, and a review has settled it
 
     def folders(self) -> str:
         """Those below its class's folder, or else all on its path, but for the splits' own."""
@@ -190,6 +191,7 @@ class Listing:
             patients=np.array([header.patient for header in headers], str),
             folders=np.array([entry.folders() for entry in entries], str),
             sampled=np.array([entry.sampled for entry in entries]),
+            rechecked=np.array([entry.rechecked for entry in entries]),
             root=root.parent if root and root.is_file() else root,
         )
 

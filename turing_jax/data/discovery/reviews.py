@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import warnings
+from collections import Counter
 from pathlib import Path
 
 from turing_jax.data.classes import DISCARDED, NONE_OF_THESE, composed
@@ -18,6 +19,8 @@ COLUMNS = ("path", "label", "decision", "sha256")
 CONFIRM, RELABEL, OTHER, DISCARD = "confirm", "relabel", "other", "discard"
 WITHOUT_A_CLASS = {OTHER: NONE_OF_THESE, DISCARD: DISCARDED}
 SAMPLED, SAMPLE_FOLDER = "sampled", "sample"  # the column; and where an inbox has that sample
+RECHECKED = "rechecked"  # true where a doubted label was looked at again
+VERSION = "review_version"
 
 Row = dict[str, str]
 
@@ -25,6 +28,31 @@ Row = dict[str, str]
 def as_typed(cell: str) -> str:
     """Without the apostrophes that keep a spreadsheet from running text as a formula."""
     return re.sub(r"""(^|[;\t])'(?=[\s"]*[=+@-]|[\t\r])""", r"\1", cell)
+
+
+def is_true(cell: str) -> bool:
+    return cell.lower() == "true"
+
+
+def decision_of(row: Row | None) -> tuple[str, str] | None:
+    """With its label, if it has one."""
+    if not row:
+        return None
+    return row["decision"], "" if row["decision"] in WITHOUT_A_CLASS else row["label"]
+
+
+def _column_names(headings: list[str]) -> list[str]:
+    """A heading that is blank or repeated gets a tab and a number, so that its cells are kept."""
+    ours = {plain_heading(name): name for name in (*COLUMNS, SAMPLED, RECHECKED, VERSION)}
+    names, seen = [], Counter[str]({"": 1})
+    for name in (ours.get(plain_heading(heading), heading) for heading in headings):
+        names.append(f"{name}\t{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return names
+
+
+def heading_of(column: str) -> str:
+    return column.partition("\t")[0]
 
 
 def key_of(checksum: str, path: str) -> str:
@@ -53,10 +81,9 @@ def read_rows(table: Path) -> tuple[list[str], dict[str, Row]]:
     found = [row for row in table_rows(table, separator) if row[0] >= start]
     if start < 0:  # only now, since a fault in reading is the better cause
         raise TuringError(f"{table} is no table of a review: it lacks {', '.join(COLUMNS)}")
-    (_, header), *body = found
-    header = [
-        plain if (plain := plain_heading(name)) in (*COLUMNS, SAMPLED) else name for name in header
-    ]
+    (_, headings), *body = found
+    width = max(len(cells) for _, cells in found)
+    header = _column_names(headings + [""] * (width - len(headings)))
     rows = {}
     for number, cells in body:
         row = dict(zip(header, map(as_typed, cells + [""] * len(header)), strict=False))
@@ -73,7 +100,7 @@ def read_rows(table: Path) -> tuple[list[str], dict[str, Row]]:
     return header, rows
 
 
-def read_reviews(table: Path) -> Listing:
+def listing_of(table: Path, rows: dict[str, Row]) -> Listing:
     """A file that has moved or been renamed is found below the table's folder."""
     root = table.parent.resolve()
 
@@ -83,15 +110,16 @@ def read_reviews(table: Path) -> Listing:
         return {sha256(Path(file)): file for file in files}
 
     entries, gone = [], []
-    for key, row in read_rows(table)[1].items():
+    for key, row in rows.items():
         file = file_and_frame(os.path.normpath(root / row["path"]))[0]
         if not (os.path.isfile(file) and sha256(Path(file)) == row["sha256"]):
             file = by_checksum().get(row["sha256"], "")
         if file:
             item = file + key.removeprefix(row["sha256"])
             label = WITHOUT_A_CLASS.get(row["decision"]) or composed(row["label"])
-            sampled = row.get(SAMPLED, "").lower() == "true"
-            entries.append(Entry(item, os.path.relpath(item, root), label, sampled=sampled))
+            sampled, rechecked = (is_true(row.get(name, "")) for name in (SAMPLED, RECHECKED))
+            name = os.path.relpath(item, root)
+            entries.append(Entry(item, name, label, sampled=sampled, rechecked=rechecked))
         elif row["decision"] != DISCARD:
             gone.append(row["path"])
     if gone:
