@@ -67,3 +67,12 @@ def small_vit(tmp_path_factory):
     save_file(vit_weights(), path)
     small = {"model.pretrained": str(path), "model.width": 64, "data.image_size": 28}
     return small | {"model.dtype": "float32"}  # on any processor; test_precisions.py has the others
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """The system's Chromium, or else Playwright's own."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))

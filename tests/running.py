@@ -13,8 +13,9 @@ from PIL import Image
 import turing_jax
 from tests.helpers import TURING, start
 from turing_jax import http
-from turing_jax.review import decision_log
+from turing_jax.data.discovery.decision_log import DecisionLog
 from turing_jax.review.app import create_app as review_app
+from turing_jax.review.decisions import Review
 from turing_jax.review.queue import ReviewQueue
 from turing_jax.runtime.listening import Access
 from turing_jax.serve import app
@@ -39,8 +40,8 @@ def client_of(port):
 
 
 @contextlib.contextmanager
-def hosted(app):
-    listener, running = socket.create_server(("127.0.0.1", 0)), http.server_for(app)
+def hosted(app, port=0):
+    listener, running = socket.create_server(("127.0.0.1", port)), http.server_for(app)
     client = client_of(listener.getsockname()[1])
     (thread := threading.Thread(target=http.run, args=(running, listener))).start()
     try:
@@ -63,12 +64,17 @@ def serving(model, ready=True, **settings):
 
 
 @contextlib.contextmanager
-def reviewing(model, paths, table, access=None, doubts=None):
+def reviewing(model, paths, table, access=None, doubts=None, error_rate=None, port=0):
     model = model if isinstance(model, turing_jax.Model) else turing_jax.load(model)
-    with decision_log.opened(table) as log:
-        queue = ReviewQueue(model, list(map(str, paths)), None, doubts or {})
-        with hosted(review_app(queue, log, access or Access())) as client:
+    with contextlib.closing(DecisionLog(table)) as log:
+        queue = ReviewQueue(model, list(map(str, paths)), model.limits(), doubts or {})
+        app = review_app(Review(queue, log, error_rate), access or Access())
+        with hosted(app, port) as client:
             yield client
+
+
+def asked(client, what="queue", author="a", **body):
+    return client.post(f"/api/{what}", json={"author": author, **body})
 
 
 @contextlib.contextmanager

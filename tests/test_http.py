@@ -83,18 +83,18 @@ def test_the_server_wants_its_token_for_all_but_probes_and_docs(model):
 
 def test_the_page_swaps_its_token_for_a_cookie(model, one_picture):
     with reviewing(model, *one_picture, Access('a;"b')) as client:
-        for path in ("/", "/api/queue", "/training/0", "/?token=a"):
+        for path in ("/", "/review.js", "/training/0", "/?token=a"):
             assert client.get(path).status_code == 401
         first = client.get("/", params={"token": 'a;"b'})
         assert first.status_code == 303 and "HttpOnly" in first.headers["set-cookie"]
-        assert client.get("/api/queue").is_success
-        assert client.get("/api/queue", headers={"host": "rebound.test"}).status_code == 403
+        assert client.get("/review.js").is_success
+        assert client.get("/review.js", headers={"host": "rebound.test"}).status_code == 403
 
 
 def test_a_foreign_host_or_origin_is_refused(model, one_picture):
     named = Access(hosts=("bench.lab",))
     with reviewing(model, *one_picture, named) as page, serving(model, access=named) as server:
-        for client, path in ((page, "/api/queue"), (server, "/model")):
+        for client, path in ((page, "/review.js"), (server, "/model")):
             for host in (
                 "rebound.test",
                 "localhost.rebound.test:80",
@@ -192,12 +192,14 @@ def test_both_work_under_a_path_of_nginx_and_other_sites_stay_out(model, one_pic
         behind_nginx(tmp_path, port, page, server) as client,
     ):
         assert client.get("/review/?token=s3cret", follow_redirects=True).url.path == "/review/"
-        (card,) = client.get("/review/api/queue").json()["cards"]
+        (card,) = client.post("/review/api/queue", json={"author": "a"}).json()["cards"]
         client.headers["authorization"] = "Bearer s3cret"
         decision = {card["key"]: {"decision": "discard"}}
         for origin, status in ((site, 200), ("other.example", 403), ("lab.example:1", 403)):
             headers = {"origin": f"http://{origin}"}
-            saved = client.post("/review/api/decisions", json=decision, headers=headers)
+            saved = client.post(
+                "/review/api/decisions", json={"author": "a", "changes": decision}, headers=headers
+            )
             judged = client.post("/model/predict", content=PNG, headers=headers)
             assert saved.status_code == judged.status_code == status
         docs = client.get("/model/docs")

@@ -17,7 +17,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -28,6 +28,10 @@ from turing_jax.runtime.process import usable_cores
 HUNG_UP = 499  # as nginx counts a client that has gone
 BODY_SECONDS, _LINGER_SECONDS, _SECONDS_TO_FINISH = 60, 5, 120
 IDLE_SECONDS = 75  # load balancers keep a connection for 60, and must be the ones to close it
+
+_ASK_FOR_THE_TOKEN = """<!doctype html><meta name="viewport" content="width=device-width">
+<title>Token</title><form><label>The token that this review was started with:
+<input name="token" type="password" autofocus required></label> <button>Open</button></form>"""
 
 # A decoded picture can take a gigabyte, so few are at work at once.
 AT_FULL_SIZE = threading.Semaphore(max(2, usable_cores()))
@@ -148,13 +152,16 @@ class Guard:
         if not self.for_browsers:
             raise HTTPException(401, "it needs the header Authorization: Bearer TOKEN")
         cookie = f"turing-{request.scope['server'][1]}"  # all ports of a host share their cookies
-        if self._is_token(request.query_params.get("token", "")):
+        # A token has no spaces, so these were its plus signs.
+        if self._is_token(request.query_params.get("token", "").replace(" ", "+")):
             response = RedirectResponse("./", 303)
             response.set_cookie(cookie, quote(self.access.token), httponly=True, samesite="lax")
             return response
-        if not self._is_token(unquote(request.cookies.get(cookie, ""))):
-            raise HTTPException(401, "open this page as /?token=TOKEN")
-        return None
+        if self._is_token(unquote(request.cookies.get(cookie, ""))):
+            return None
+        if request.scope["path"] == "/":
+            return HTMLResponse(_ASK_FOR_THE_TOKEN, 401)
+        raise HTTPException(401, "it needs the token; reload the page")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 import turing_jax
 from tests.helpers import documented, rows_in, save_pictures
 from tests.inspection.parts import blotted, miniature, off_the_peak, recipe, texture, textures
-from tests.running import encoded, reviewing, serving
+from tests.running import asked, encoded, reviewing, serving
 from turing_jax import TuringError, experiment
 from turing_jax.commands import evaluate, predict
 from turing_jax.data.dataset import load_dataset
@@ -254,9 +254,9 @@ def test_a_reviews_decisions_teach_the_products(products, small_vit, tmp_path):
     inbox = saved(tmp_path / "inbox", [*stained(2, 400), texture(400, colour=COLOURS["B"])])
     table, labels = tmp_path / "reviewed.csv", {"0.png": "defective", "1.png": "defective"}
     with reviewing(turing_jax.load(products[0] / "run"), [inbox], table) as client:
-        for card in client.get("/api/queue").json()["cards"]:
+        for card in asked(client).json()["cards"]:
             decision = {"decision": "relabel", "label": labels.get(Path(card["name"]).name, "ok")}
-            client.post("/api/decisions", json={card["key"]: decision}).raise_for_status()
+            asked(client, "decisions", changes={card["key"]: decision}).raise_for_status()
     config = recipe(small_vit, {"data.name": products[0] / "data", "data.add": table})
     assert experiment.run(config, tmp_path / "run")["inspection"]["known"]["defective"] == 2
     assert len(load_dataset(config).train + load_dataset(config).holdout) == 24 + 12 + 1

@@ -1,76 +1,23 @@
-"""The review page in a real browser: the system's Chromium, or else Playwright's own."""
+"""The review page in a real browser."""
 
-import contextlib
 import json
-import shutil
 import signal
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-import turing_jax
 from tests.helpers import TURING, command, digits, noise, rows_in, save_digits
+from tests.review.pages import name_them, names, opened, saved, settled
 from tests.running import commanded, encoded, reviewing, until
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture(scope="module")
-def model(tiny_run):
-    return turing_jax.load(tiny_run)
-
-
-@pytest.fixture
-def hundred(tmp_path):
-    (tmp_path / "in").mkdir()
-    for at, pixels in enumerate(digits()[0][:100]):
-        (tmp_path / f"in/{at:02}.png").write_bytes(encoded(pixels))
-    return [tmp_path / "in"], tmp_path / "reviewed.csv"
-
-
-@contextlib.contextmanager
-def opened(browser, client, width=1280):
-    with browser.new_page(viewport={"width": width, "height": 750}) as page:
-        faults, asked = [], []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda request: asked.append(request.url))
-        page.goto(str(client.base_url))
-        yield settled(page)
-    assert not faults and all(url.startswith(str(client.base_url)) for url in asked)
-
-
-def settled(page):
-    expect(page.locator("body")).to_have_attribute("aria-busy", "false")
-    return page
-
-
-def names(page, selector=".card"):
-    titles = settled(page).eval_on_selector_all(selector, "all => all.map(each => each.title)")
-    return [title.rpartition("/")[2] for title in titles]
-
-
-def saved(table):
-    return {row["path"].rpartition("/")[2]: row["label"] for row in rows_in(table)}
-
-
-def name_them(page, label):
-    page.keyboard.press("n")
-    page.keyboard.type(f"{label}\n")
-    settled(page)
 
 
 @pytest.mark.parametrize("width", [1280, 375])
 def test_only_what_is_chosen_changes_and_undo_restores_it(browser, model, hundred, width):
     with reviewing(model, *hundred) as client, opened(browser, client, width) as page:
         assert page.evaluate("document.documentElement.scrollWidth") == width
-        for part in ("#confirm", "#discard", "#undo", "#label", "#views img", ".shown"):
+        for part in ("#confirm", "#discard", "#undo", "#label", "#views img"):
             expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
         page.locator(".card input").first.click()  # and then hidden by the filter
         hidden = names(page, ".selected")[0]
@@ -83,6 +30,7 @@ def test_only_what_is_chosen_changes_and_undo_restores_it(browser, model, hundre
         page.locator(".card").nth(7).click()
         page.fill("#label", "<img src=x>")
         page.click("#naming button")
+        page.click("#question .first")
         three = dict.fromkeys([listed[1], listed[4], listed[7]], "<img src=x>")
         assert len(names(page)) == 7 and saved(hundred[1]) == three
         expect(page.locator("#classes button").last).to_contain_text("<img src=x>")
@@ -119,7 +67,7 @@ def test_what_was_shown_as_saved_outlives_a_reload_and_a_kill(browser, tiny_run,
         page.keyboard.press("Escape")
         page.fill("#search", "50%")
         page.click("#label")
-        page.keyboard.type("odd\n")
+        page.keyboard.type("odd\n\n")
         settled(page).reload()
         expect(page.locator("#progress")).to_contain_text("1 of 100")
         page.keyboard.press("x")

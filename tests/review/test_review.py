@@ -11,20 +11,17 @@ from sklearn.metrics import adjusted_rand_score
 
 import turing_jax
 from tests.helpers import ROOT, arrays_in, blobs, digits, noise, rows_in, save_digits
-from tests.running import encoded, reviewing
+from tests.running import asked, encoded, reviewing
 from turing_jax import TuringError
-from turing_jax.data.discovery import reviews
+from turing_jax.data.discovery.decision_log import DecisionLog
+from turing_jax.data.discovery.listing import read_listing
+from turing_jax.data.discovery.manifest import Hints
 from turing_jax.heads import defect_maps
 from turing_jax.posthoc.neighbours import unit
-from turing_jax.review import decision_log, queue
+from turing_jax.review import queue
 from turing_jax.review.queue import doubtful_labels
 
 ODD_NAMES = ["50%.png", "a#1.png", "b?.png", "c+d é.png", "=x;-y.png", "<b>.png"]
-
-
-@pytest.fixture(scope="module")
-def model(tiny_run):
-    return turing_jax.load(tiny_run)
 
 
 @pytest.fixture
@@ -35,13 +32,11 @@ def folder(tmp_path):
 
 
 def cards_of(client):
-    return {
-        card["name"].rpartition("/")[2]: card for card in client.get("/api/queue").json()["cards"]
-    }
+    return {card["name"].rpartition("/")[2]: card for card in asked(client).json()["cards"]}
 
 
 def label(client, card, name):
-    return client.post("/api/decisions", json={card["key"]: {"decision": "relabel", "label": name}})
+    return asked(client, "decisions", changes={card["key"]: {"decision": "relabel", "label": name}})
 
 
 def picture(client, path):
@@ -67,7 +62,7 @@ def test_any_file_is_shown_as_the_model_saw_it_and_its_label_lands_on_it(model, 
             label(client, cards[name], f"-{at} =1")
     for row in rows_in(table):
         assert row["label"].startswith("'-") and not row["path"].startswith("=")
-    found = {entry.name: entry.label for entry in reviews.read_reviews(table).splits["train"]}
+    found = {entry.name: entry.label for entry in read_listing(table, Hints()).splits["train"]}
     assert found == {name: f"-{at} =1" for at, name in enumerate(names)}
     assert rows_in(table)[0]["sha256"] == hashlib.sha256(encoded(pixels[0])).hexdigest()
 
@@ -111,16 +106,12 @@ def test_decisions_follow_the_content_and_nothing_else_in_the_table_is_lost(mode
         # As a spreadsheet saves it, with a column of the user's own, while the page is open.
         head, *lines = table.read_text().replace(",", ";").splitlines()
         table.write_text("\r\n".join([f"{head};note", *(f"{x};mine" for x in lines)]), "utf-8-sig")
-        client.post("/api/decisions", json={three["key"]: {"decision": "discard"}})
-        with pytest.raises(TuringError, match="another review"), decision_log.opened(table):
-            pass
+        asked(client, "decisions", changes={three["key"]: {"decision": "discard"}})
     (folder / ODD_NAMES[0]).rename(folder / "renamed.png")
     (folder / ODD_NAMES[1]).unlink()
     with reviewing(model, [folder], table) as client:
-        assert (
-            cards_of(client)["renamed.png"]["key"] in client.get("/api/queue").json()["decisions"]
-        )
-        client.post("/api/decisions", json={three["key"]: None})
+        assert cards_of(client)["renamed.png"]["key"] in asked(client).json()["decisions"]
+        asked(client, "undo")
     kept = [(row["path"], row["label"], row["note"]) for row in rows_in(table)]
     assert kept == [("../50%.png", "Glass", "mine"), ("../a#1.png", "Glass", "mine")]
 
@@ -136,17 +127,18 @@ def test_a_change_that_fails_changes_nothing(model, folder, monkeypatch):
         for name in ("", " ", "a\nb", "x" * 101):
             assert label(client, other, name).status_code == 422
         both = {key: {"decision": "discard"} for key in (other["key"], "0" * 64)}
-        assert client.post("/api/decisions", json=both).status_code == 404
+        assert asked(client, "decisions", changes=both).status_code == 422
         monkeypatch.setattr("os.fsync", full)
         assert "No space left" in label(client, other, "b").json()["detail"]
-        assert list(client.get("/api/queue").json()["decisions"]) == [card["key"]]
+        assert list(asked(client).json()["decisions"]) == [card["key"]]
     assert table.read_bytes() == before
 
 
 def test_an_output_that_is_another_table_is_refused_untouched(tmp_path):
     (table := tmp_path / "labels.csv").write_text("path,label\na.png,cat\n")
-    with pytest.raises(TuringError, match="no table of a review"), decision_log.opened(table):
-        pass
+    with pytest.raises(TuringError, match="no table of a review"):
+        DecisionLog(table)
+    assert list(tmp_path.iterdir()) == [table]
     assert table.read_text() == "path,label\na.png,cat\n"
 
 
@@ -171,7 +163,7 @@ def test_an_inspection_shows_maps_and_speaks_of_defects(tmp_path):
         turing_jax.load(fixture, batch_size=1), [tmp_path], tmp_path / "r.csv"
     ) as client:
         cards = cards_of(client)
-        assert client.get("/api/queue").json()["classes"] == ["ok", "defective"]
+        assert asked(client).json()["classes"] == ["ok", "defective"]
         drawn = picture(client, f"/pictures/map/{cards['1.png']['key']}").astype(int)
     assert [cards[f"{at}.png"]["label"] for at in (0, 1)] == expected["prediction"].tolist()
     red, _, blue = drawn[np.unravel_index(expected["maps"][1].argmax(), drawn.shape[:2])]
@@ -195,8 +187,12 @@ def test_a_runs_doubtful_labels_are_shown_with_other_training_pictures(small_vit
     doubts = doubtful_labels(model)
     with reviewing(model, doubts, tmp_path / "r.csv", doubts=doubts) as client:
         name, card = next(iter(cards_of(client).items()))
-        assert (name, card["label"], card["remark"]) == ("wrong.png", "dog", "looks like cat")
-        assert [each["name"][:4] for each in card["nearest"]] == ["cat/"] * 3
+        assert (name, card["label"], card["verdict"][-14:]) == (
+            "wrong.png",
+            "dog",
+            "looks like cat",
+        )
+        assert [each["label"] for each in card["nearest"]] == ["cat"] * 3
         first = card["nearest"][0]
         shown = picture(client, f"/training/{first['number']}")
     np.testing.assert_array_equal(shown, model.description.reader(pets / first["name"]))

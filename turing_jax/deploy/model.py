@@ -88,7 +88,7 @@ class Model(ModelState):
     def _early(self) -> prediction.EarlyPredictor:
         return prediction.EarlyPredictor(self.scorer.head, self.class_names)
 
-    def _limits(self, *rates: float | None) -> Thresholds:
+    def limits(self, *rates: float | None) -> Thresholds:
         limits = thresholds(self.scorer.verdict, len(self.class_names), *rates)
         for text in limits.notes:
             warnings.warn(text, stacklevel=3)
@@ -111,7 +111,7 @@ class Model(ModelState):
     ) -> None:
         """Write one ONNX file that holds these rates, with the flags of `turing export`."""
         check_output(local_path(path), self.home)
-        limits = self._limits(false_alarm_rate, error_rate, coverage, miss_rate)
+        limits = self.limits(false_alarm_rate, error_rate, coverage, miss_rate)
         export_onnx(self, local_path(path), limits, any_size, portable)
 
     def evaluate(
@@ -139,7 +139,7 @@ class Model(ModelState):
 
         other = against if against is None or isinstance(against, Model) else load(against)
         folder = local_path(output) if output else None
-        rate = self._limits(false_alarm_rate, error_rate, coverage, miss_rate).false_alarm_rate
+        rate = self.limits(false_alarm_rate, error_rate, coverage, miss_rate).false_alarm_rate
         model = replace(self, scorer=nnx.clone(self.scorer), saved_id=self.id)
         model.scorer.verdict.constants = self.description.constants._replace(false_alarm_rate=rate)
         given, rates = (images, labels, groups), (error_rate, coverage)
@@ -247,7 +247,7 @@ class Model(ModelState):
         embed: bool = False,
     ) -> Iterator[prediction.Prediction]:
         """Like `predict`, but a few hundred at a time, and so with no regard to drift."""
-        limits = self._limits(false_alarm_rate, error_rate, coverage, miss_rate)
+        limits = self.limits(false_alarm_rate, error_rate, coverage, miss_rate)
         names = self.verdict_outputs(explain, maps) + ("features",) * embed
 
         def judged(samples: Samples) -> prediction.Prediction:

@@ -1,6 +1,8 @@
 """The pictures of a review: judged, put in blocks of like ones, and in order of doubt."""
 
+import contextlib
 import functools
+import hashlib
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from turing_jax.calibration.verdict import MAP, PRODUCT, thresholds
-from turing_jax.data.discovery.manifest import Entry
-from turing_jax.data.discovery.reviews import as_typed, key_of
+from turing_jax.calibration.verdict import MAP, PRODUCT, Thresholds
+from turing_jax.data.cache import stamp
+from turing_jax.data.discovery.manifest import Entry, files_in
+from turing_jax.data.discovery.reviews import SAMPLE_FOLDER, as_typed, key_of
 from turing_jax.data.discovery.tables import table_rows
-from turing_jax.data.images.decode import file_of
+from turing_jax.data.images.decode import FileBytes, file_and_frame, file_of, open_file
 from turing_jax.data.readers import Pictures
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.prediction import verdicts_of
@@ -22,7 +25,7 @@ from turing_jax.experiment.run_folder import RunFolder
 from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import NEAREST
 from turing_jax.posthoc.neighbours import unit
-from turing_jax.report.verdicts import columns_of, rows_of
+from turing_jax.report.verdicts import columns_of, plain_reason, rows_of
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.storage import local_path, read_json, sha256
 
@@ -31,6 +34,7 @@ _FEWEST, _MOST_CLUSTERED, _AT_ONCE = 3, 2000, 1024
 _SAME_WAY = 0.85  # between unit vectors: 50 degrees
 
 _JUDGED_AT_ONCE, _GUESSES = 32, 3
+_ODD = {"outlier": "unlike all others", "two labels": "also there under another label"}
 
 
 def _closest(x: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -108,42 +112,79 @@ def doubtful_labels(model: Model) -> dict[str, Doubt]:
 class ReviewItem(NamedTuple):
     path: str  # with its frame, if the file has several
     checksum: str
+    stamp: str  # of its file, when it was judged
     row: dict[str, Any]  # of `predict`
     embedding: np.ndarray
     nearest: list[int]  # among the model's training names
     grid: np.ndarray | None  # its map, patch by patch
     threshold: float  # on that map
-    doubt: Doubt | None = None
+    seen: bool  # whether the model was fitted on it
+    doubt: Doubt | None
 
     @property
     def key(self) -> str:
         return key_of(self.checksum, self.path)
 
+    def as_judged(self) -> FileBytes:
+        """Whatever has taken the file's place since is not shown."""
+        path, frame = file_and_frame(self.path)
+        try:
+            with open_file(path) as file:
+                content = file.read()
+        except (OSError, ValueError) as error:
+            raise TuringError(f"{path} is gone") from error
+        if hashlib.sha256(content).hexdigest() != self.checksum:
+            raise TuringError(f"{path} has changed since it was judged; reload the page")
+        return FileBytes(content, path, frame)
+
+
+def stamp_of(path: str) -> str:
+    """Empty for a file that is gone."""
+    with contextlib.suppress(OSError):
+        return stamp(path)
+    return ""
+
 
 class ReviewQueue:
     def __init__(
-        self, model: Model, paths: list[str], rate: float | None, doubts: dict[str, Doubt]
+        self, model: Model, paths: list[str], limits: Thresholds, doubts: dict[str, Doubt]
     ) -> None:
         """With `doubts`, the pictures are training pictures, and keep their order."""
         if not isinstance(reader := model.description.reader, Pictures):
             raise TuringError("this model takes embeddings, and so has no pictures to review")
         self.model, self.reader, self.root = model, reader, training_root(model)
-        self.limits = thresholds(model.scorer.verdict, len(model.class_names), rate)
-        self.faults = list[str]()
-        self.items: dict[str, ReviewItem] = {}
-        for item in self._judged(list(reader.inputs(paths))):
-            self.items.setdefault(item.key, item._replace(doubt=doubts.get(item.path)))
+        self.paths, self.limits, self.doubts = paths, limits, doubts
+        run, detectors = run_of(model), model.scorer.detectors
+        self._labels = read_json(run.names).get("labels", []) if run else []
+        self._known = np.asarray(detectors.knn["bank"] if detectors.remembers else [])  # type: ignore[attr-defined]
+        self._by_path: dict[str, ReviewItem] = {}
+        self._files: dict[str, str] | None = None
+        self.refresh()
         if not self.items:
             raise TuringError(f"there is no picture to review: {some(self.faults, 1)}")
         if self.faults:
             listed = some(self.faults, 3)
             warnings.warn(f"{len(self.faults)} files are left out: {listed}", stacklevel=2)
+
+    def refresh(self) -> None:
+        """Judge the files that are new or have changed, and drop those that are gone."""
+        if (files := {path: stamp_of(path) for path in files_in(self.paths)}) == self._files:
+            return
+        inputs, self.faults = list(self.reader.inputs(self.paths)), list[str]()
+        kept = {path: item for path, item in self._by_path.items() if item.stamp == stamp_of(path)}
+        kept |= {
+            each.path: each for each in self._judged([e for e in inputs if e.name not in kept])
+        }
+        listed = [kept[each.name] for each in inputs if each.name in kept]
+        items: dict[str, ReviewItem] = {}
+        for item in listed:
+            items.setdefault(item.key, item)
+        folders = [local_path(path) for path in self.paths if local_path(path).is_dir()]
+        homes = {f if f.resolve().name == SAMPLE_FOLDER else f / SAMPLE_FOLDER for f in folders}
+        self.sample = {item.key for item in listed if Path(item.path).parent in homes}
+        self._by_path, self.items, self._files = kept, items, files
         self.blocks: dict[str, int] = {}
-        self._embeddings = unit(np.array([item.embedding for item in self.items.values()]))
-        detectors = model.scorer.detectors
-        self._known = np.asarray(detectors.knn["bank"] if detectors.remembers else [])  # type: ignore[attr-defined]
-        self._centre = (self._known if len(self._known) else self._embeddings).mean(0)
-        self.order = list(self.items) if doubts else self._by_doubt()
+        self.cards = list(map(self._described, self._in_order())) if items else []
 
     def _judged(self, inputs: list[Entry]) -> Iterator[ReviewItem]:
         """Embeddings go through the cache, so a second start is quick, and so is `--add`."""
@@ -160,61 +201,76 @@ class ReviewQueue:
                 found = run(encode(samples, "")) if samples else {}
                 verdicts = verdicts_of(model, found, samples, self.limits)
                 columns = columns_of(verdicts, model.class_names, True, _GUESSES)
+                seen = np.isin(samples.hashes, model.seen.hashes)
                 for at, row in enumerate(rows_of(columns, flat=False)):
                     yield ReviewItem(
                         row["path"],
                         checksum(file_of(row["path"])),
+                        stamp_of(row["path"]),
                         row,
                         found["features"][at],
                         found["nearest"][at].tolist() if self.root and "nearest" in found else [],
                         found[MAP][at] if MAP in found else None,
                         self.limits.score_above[found[PRODUCT][at] if PRODUCT in found else 0],
+                        bool(seen[at]),
+                        self.doubts.get(row["path"]),
                     )
                 bar.update(len(chunk))
 
-    def _by_doubt(self) -> list[str]:
+    def _in_order(self) -> list[ReviewItem]:
         """The flagged by their score, and then the others by their confidence."""
-        keys, rows = list(self.items), [item.row for item in self.items.values()]
-        grouped = np.array([row["flagged"] for row in rows])
+        items = list(self.items.values())
+        embeddings = unit(np.array([item.embedding for item in items]))
+        centre = (self._known if len(self._known) else embeddings).mean(0)
+        self._directions = unit(embeddings - centre)
+        if self.doubts:
+            return items
+        grouped = np.array([item.row["flagged"] for item in items])
         if self.model.class_names[1:]:
-            grouped = with_their_like(self._embeddings, grouped, self._known)
-        numbers = blocks_of(self._embeddings[grouped], self._centre).tolist()
+            grouped = with_their_like(embeddings, grouped, self._known)
+        numbers = blocks_of(embeddings[grouped], centre).tolist()
         for at, number in zip(np.flatnonzero(grouped), numbers, strict=True):
             if number != NO_BLOCK:
-                self.blocks[keys[at]] = number
+                self.blocks[items[at].key] = number
 
-        def certainty(key: str) -> tuple[bool, float, float]:
-            row = self.items[key].row
-            confidence = 0 if row["flagged"] else row["confidence"] or 0
-            return not row["flagged"], confidence, -(row["uncertainty"] or 0)
+        def certainty(item: ReviewItem) -> tuple[bool, float, float]:
+            confidence = 0 if item.row["flagged"] else item.row["confidence"] or 0
+            return not item.row["flagged"], confidence, -(item.row["uncertainty"] or 0)
 
-        return sorted(keys, key=certainty)
+        return sorted(items, key=certainty)
 
     def most_like(self, keys: list[str]) -> list[str]:
         """All, from the most to the least like these."""
-        directions = unit(self._embeddings - self._centre)
-        likeness = directions @ directions[np.isin(list(self.items), keys)].sum(0)
+        likeness = self._directions @ self._directions[np.isin(list(self.items), keys)].sum(0)
         return np.array(list(self.items))[np.argsort(-likeness, kind="stable")].tolist()
 
-    def described(self, item: ReviewItem) -> dict[str, Any]:
+    def _described(self, item: ReviewItem) -> dict[str, Any]:
         """For the page. Of a training picture, the model's own figures would flatter it."""
         row, names = item.row, self.model.nearest
-        others = (at for at in item.nearest if str(self.root / names[at]) != item.path)  # type: ignore[operator]
-        nearest = [{"number": at, "name": names[at]} for at in others][:NEAREST]
+        others = [at for at in item.nearest if f"{self.root}/{names[at]}" != item.path][:NEAREST]
+        nearest = [
+            {"number": at, "name": names[at], "label": self._labels[at] if self._labels else ""}
+            for at in others
+        ]
         about = {"key": item.key, "name": item.path, "nearest": nearest}
         if item.doubt:
             label, prediction, reason = item.doubt
-            remark = f"looks like {prediction}" if prediction else reason
-            return about | {"label": label, "remark": remark, "guesses": []}
+            remark = f"looks like {prediction}" if prediction else _ODD.get(reason, reason)
+            return about | {
+                "label": label,
+                "verdict": f"Labelled {label}, but {remark}",
+                "guesses": [],
+            }
         ranks = range(1, 1 + min(_GUESSES, len(self.model.class_names)))
         guesses = [
             {"label": str(row[f"top{rank}"]), "probability": row[f"top{rank}_probability"]}
             for rank in (ranks if ranks[1:] else ())
         ]
-        verdict = {name: row[name] for name in ("flagged", "p_value", "reason")}
-        label = str(row["prediction"]) or str(self.model.answers[0])
-        return (
-            about
-            | verdict
-            | {"label": label, "guesses": guesses, "block": self.blocks.get(item.key)}
-        )
+        verdict = f"Flagged: {plain_reason(row['reason'], self.model.task)}"
+        return about | {
+            "label": str(row["prediction"]) or str(self.model.answers[0]),
+            "flagged": row["flagged"],
+            "verdict": f"{verdict if row['flagged'] else 'Not flagged'} (p = {row['p_value']:.2g})",
+            "guesses": guesses,
+            "block": self.blocks.get(item.key),
+        }
