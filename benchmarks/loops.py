@@ -10,7 +10,6 @@ traffic. The embeddings are simulated, or else those of real photos, through the
 
 import contextlib
 import io
-import itertools
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -50,7 +49,7 @@ class Rows(NamedTuple):
 
 
 Fitted = tuple[Scorer, np.ndarray]  # with its classes' names
-Fit = Callable[[np.ndarray, np.ndarray, np.ndarray], Fitted]
+Fit = Callable[..., Fitted]  # of rows, their labels, and further columns of `Samples`
 
 
 def simulated(rng: np.random.Generator) -> list[Rows]:
@@ -64,9 +63,9 @@ def simulated(rng: np.random.Generator) -> list[Rows]:
     return sets
 
 
-def fit_embeddings(x: np.ndarray, labels: np.ndarray, sampled: np.ndarray) -> Fitted:
+def fit_embeddings(x: np.ndarray, labels: np.ndarray, **marks: Any) -> Fitted:
     config = override(load_config("photos"), _SETTINGS)
-    samples = Samples(Images(x), labels, reviewed=sampled, train_only=sampled, sampled=sampled)
+    samples = Samples(Images(x), labels, **marks)
     dataset = load_dataset(config, Source({"train": samples}.get, reader=Vectors(x.shape[1:])))
     scorer = build_scorer(Description(config, dataset.class_names, dataset.reader))
     scorer.fit(dataset, config, scorer.encoder.for_samples(256))
@@ -91,8 +90,7 @@ class Photos:
         traffic = rng.permutation(np.r_[known, strays])
         return list(map(everything.select, (first, *np.split(traffic, [LABELS]))))
 
-    def fit(self, x: np.ndarray, labels: np.ndarray, sampled: np.ndarray) -> Fitted:
-        marks = dict.fromkeys(("reviewed", "train_only", "sampled"), sampled)
+    def fit(self, x: np.ndarray, labels: np.ndarray, **marks: Any) -> Fitted:
         dataset = self.bench.dataset(self.all.select(x)._replace(labels=labels), **marks)
         return self.bench.solve(dataset)[0], np.array(dataset.class_names)
 
@@ -121,21 +119,24 @@ def loop(
 ) -> tuple[float, dict[str, tuple[int, int, int]]]:
     """The strays' AUROC; and for each case the pictures, those accepted, and the wrong of those."""
     first, sample, fresh = sets
-    before = fit(first.x, first.labels, np.zeros(len(first.x), bool))
+    before = fit(first.x, first.labels)
 
     def counts(model: Fitted, rows: Rows, careful: bool = True) -> tuple[int, int, int]:
         found = _judged(model[0], embedded(rows.x))
         taken = _accepted(model[0], found, careful)
         return len(taken), taken.sum(), (model[1][found["prediction"]] != rows.labels)[taken].sum()
 
-    def retrained(count: int, named: bool) -> Fitted:
-        rows = sample.select(slice(count))
+    def retrained(decided: np.ndarray, named: bool = False) -> Fitted:
+        """`decided` is true for the pictures of the sample that the reviewer has labelled."""
+        rows, unbroken = sample.select(decided), np.cumprod(decided, dtype=bool)[decided]
         labels = np.where(rows.stray & (not named), NONE_OF_THESE, rows.labels)
-        sampled = np.arange(len(first.x) + count) >= len(first.x)
-        return fit(np.r_[first.x, rows.x], np.r_[first.labels, labels], sampled)
+        added = np.arange(len(first.x) + len(labels)) >= len(first.x)
+        marks = {"reviewed": added, "train_only": added, "sampled": np.r_[added[~added], unbroken]}
+        names = np.array([f"{'sample/' * each}{at}" for at, each in enumerate(added.tolist())])
+        return fit(np.r_[first.x, rows.x], np.r_[first.labels, labels], names=names, **marks)
 
-    hard = before[1][_judged(before[0], embedded(sample.x))["prediction"]] != sample.labels
-    unbroken = len(list(itertools.takewhile(np.logical_not, hard)))
+    easy = before[1][_judged(before[0], embedded(sample.x))["prediction"]] == sample.labels
+    every, early = np.ones(LABELS, bool), np.arange(LABELS) < rng.integers(20, LABELS)
     ordinary = fresh.select(np.flatnonzero(~fresh.stray)[:500])
     scores = _judged(before[0], embedded(fresh.x))[SCORE + "fused"]
     return detection(scores[~fresh.stray], scores[fresh.stray])["auroc"], {
@@ -143,10 +144,10 @@ def loop(
         "no strays": counts(before, ordinary),
         "no labels; drift ignored": counts(before, fresh, careful=False),
         "no labels": counts(before, fresh),
-        "strays named as new classes": counts(retrained(LABELS, True), fresh),
-        "strays as none of these": counts(retrained(LABELS, False), fresh),
-        "the reviewer stops early": counts(retrained(int(rng.integers(20, LABELS)), False), fresh),
-        "the reviewer skips hard ones": counts(retrained(unbroken, False), fresh),
+        "strays named as new classes": counts(retrained(every, named=True), fresh),
+        "strays as none of these": counts(retrained(every), fresh),
+        "the reviewer stops early": counts(retrained(early), fresh),
+        "the reviewer skips hard ones": counts(retrained(easy), fresh),
     }
 
 

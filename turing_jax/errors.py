@@ -1,6 +1,7 @@
 """The exceptions that the commands turn into one line, and words for such lines."""
 
 import difflib
+import re
 from collections.abc import Sequence
 
 
@@ -32,6 +33,12 @@ def missing_extra(what: str, extra: str) -> str:
 def some(names: Sequence[object], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + more
+
+
+def counted(count: int, text: str) -> str:
+    """The count and its text, in which the plural is marked so: image[s] [is|are]."""
+    forms = re.sub(r"\[(?:([^]|]*)\|)?([^]]*)]", lambda m: m[1] or "" if count == 1 else m[2], text)
+    return f"{count:,} {forms}"
 
 
 def suggestion(word: str, known: list[str]) -> str:

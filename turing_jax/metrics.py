@@ -106,20 +106,26 @@ def confusion(labels: np.ndarray, prediction: np.ndarray, classes: int) -> np.nd
 
 
 def by_class(
-    labels: np.ndarray, prediction: np.ndarray, flagged: np.ndarray, classes: int
+    labels: np.ndarray,
+    prediction: np.ndarray,
+    flagged: np.ndarray,
+    classes: int,
+    groups: np.ndarray,
+    of_unknown: np.ndarray,
 ) -> list[dict[str, float | None]]:
-    """A share of no images is None."""
-    counted = labels, prediction, labels[labels == prediction], labels[flagged]
+    """A share of no images is None. `of_unknown` are the predictions for images of no class."""
+    counted = labels, np.r_[prediction, of_unknown], labels[labels == prediction], labels[flagged]
+    in_groups = np.unique(np.c_[labels, groups], axis=0)[:, 0]
+    counts = (np.bincount(each, minlength=classes).tolist() for each in (*counted, in_groups))
     return [
         {
             "images": images,
+            "groups": independent,
             "recall": right / images if images else None,
             "precision": right / predicted if predicted else None,
             "flagged": alarms / images if images else None,
         }
-        for images, predicted, right, alarms in zip(
-            *(np.bincount(each, minlength=classes).tolist() for each in counted), strict=True
-        )
+        for images, predicted, right, alarms, independent in zip(*counts, strict=True)
     ]
 
 

@@ -126,7 +126,7 @@ def test_an_added_flat_folder_must_say_whether_its_parts_are_good(tmp_path):
 def test_what_cannot_be_added_is_named(pets, tmp_path):
     saved(tmp_path, ["inbox/a.png", "dog/a.png"], 30)
     assert labels_in(read("pets", "dog"))["../dog/a.png"] == "dog"
-    with pytest.warns(UserWarning, match="1 added images are not trained on"):
+    with pytest.warns(UserWarning, match="1 added image is not trained on"):
         read("pets", "dog", **{"data.classes": "cat"})
     review(tmp_path / "r.csv", {"inbox/a.png": "cat"})
     PICTURES[50].save(tmp_path / "inbox/a.png")

@@ -46,13 +46,19 @@ def default_rate(held: int, usual: float) -> float:
     return max(usual, 1 / (held + 1) if held else 0)
 
 
+def rate_text(rate: float) -> str:
+    """In per cent, rounded up, so that a model that keeps the rate takes the text for it too."""
+    step = 10.0 ** (math.floor(math.log10(100 * rate)) - 2) if rate else 1
+    return f"{math.ceil(100 * rate / step - 1e-6) * step:.3g}%"
+
+
 def raised_rate(held: int, usual: float) -> str | None:
     """Say so, if the default rate is not the usual one."""
     if not shortfall(held, usual):
         return None
     few = f"{held} calibration images or groups are too few for {usual:.0%} false alarms"
     return f"{few}; " + (
-        f"the rate is {default_rate(held, usual):.1%}" if held else "none is flagged"
+        f"the rate is {rate_text(default_rate(held, usual))}" if held else "none is flagged"
     )
 
 
@@ -67,9 +73,9 @@ def shortfall(held: int, false_alarm_rate: float) -> str | None:
     if held >= (needed := fewest_for("false-alarm rate", false_alarm_rate)):
         return None
     return (
-        f"the hold-out is too small for a false-alarm rate of {false_alarm_rate:g}: that needs "
+        f"a false-alarm rate of {false_alarm_rate:g} needs "
         f"{needed} calibration images and the model has {held}. Pick a rate of at least "
-        f"1/{held + 1}, or train with more images or a larger data.holdout"
+        f"1/{held + 1}, or train or calibrate on more images"
     )
 
 
@@ -158,7 +164,7 @@ def acceptance(
     for excused in range(seen, 1000):
         if (needed := images_needed(excused, error_rate)) * seen <= excused * size:
             total = math.ceil(count * needed / size)
-            told += f"; about {total} images like these {count} would do, and {advice}"
+            told += f"; about {float(f'{total:.2g}'):,.0f} images like these {count} would do, and {advice}"
             break
     return Acceptance(-math.inf, f"an error rate of {error_rate:g} {told}", needed=total)
 

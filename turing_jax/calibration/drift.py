@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from turing_jax.calibration.conformal import rate_text
+
 FEWEST_IMAGES = 20  # in fewer, not even one false alarm is expected
 # A difference counts if it is both too large to be chance, and large enough to matter.
 _STANDARD_ERRORS = 3.0
@@ -50,6 +52,14 @@ class Usual(NamedTuple):
         return self.sources[shifts.argmax()] if unusual else None
 
 
+def plain_reason(source: str) -> str:
+    """What a source of evidence objects to."""
+    of_parts = {"patches": "a spot differs from good parts", "picture": "the layout is unusual"}
+    return (of_parts | {"heads": "an unfamiliar object"}).get(
+        source, "unusual texture or processing"
+    )
+
+
 def cautious(decisions: Any, p_values: Any) -> np.ndarray:
     """The decisions during drift. They can only pass from `accept` to `review`."""
     return np.where(np.array(p_values, float) > CLEARLY_FAMILIAR, decisions, "review")
@@ -88,10 +98,11 @@ class BatchSummary:
         listed = [f"{name} {n}" for name, n in self.classes.most_common(_MOST_CLASSES)]
         more = ", ..." if len(self.classes) > _MOST_CLASSES else ""
         flagged = self.reasons.total() / count
-        reason = "".join(f"; the commonest reason is {r}" for r, _ in self.reasons.most_common(1))
+        commonest = [f"{r} ({plain_reason(r)})" for r, _ in self.reasons.most_common(1)]
+        reason = "".join(f"; the commonest reason is {each}" for each in commonest)
         lines = [
             f"{count} images: {', '.join(listed)}{more}",
-            f"{flagged:.1%} flagged, where {self.usual.flagged:.1%} is expected{reason}",
+            f"{flagged:.1%} flagged, where {rate_text(self.usual.flagged)} is expected{reason}",
         ]
         if accepted is not None:
             lines.append(f"{accepted / count:.1%} accepted; the rest are for review")

@@ -7,7 +7,7 @@ With labels (class folders or a table), its probabilities and guarantees are res
 
 from pathlib import Path
 
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, counted
 from turing_jax.report.tables import as_csv
 from turing_jax.runtime.outputs import may_replace
 from turing_jax.runtime.process import Parser, tune
@@ -42,4 +42,4 @@ def main(arguments: list[str]) -> None:
     print(f"Wrote {output}, calibrated on {site.scorer.verdict.calibration_size} images or groups")
     if site.set_aside or listed.exists():
         write_text(listed, as_csv(site.set_aside.table()))
-        print(f"{listed} lists the {len(site.set_aside)} images that were merged or set aside")
+        print(f"{listed} lists {counted(len(site.set_aside), 'merged or set-aside image[s]')}")

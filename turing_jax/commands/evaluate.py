@@ -39,4 +39,4 @@ def main(arguments: list[str]) -> None:
     passed_on = "against", "recurring_groups", *RATES
     options = {name: vars(flags)[name] for name in passed_on}
     metrics = model.evaluate(flags.images, ood=strays, output=output, **options)
-    print(f"{summary(metrics)}\n\nReport: {output / 'report.html'}")
+    print(f"{summary(metrics, flags.model)}\n\nReport: {output / 'report.html'}")

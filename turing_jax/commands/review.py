@@ -10,6 +10,7 @@ Each decision is saved at once. `turing train --add=reviewed.csv` then learns fr
 import argparse
 import contextlib
 
+from turing_jax.errors import counted
 from turing_jax.runtime.listening import add_flags, address_of, listening
 from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.process import Parser, note, tune
@@ -48,11 +49,10 @@ def main(arguments: list[str]) -> None:
     with contextlib.closing(DecisionLog(table)) as log:
         queue = ReviewQueue(model, flags.pictures or list(doubts), limits, doubts)
         server = server_for(create_app(Review(queue, log, flags.error_rate), allowed))
-        count = len(queue.items)
-        note(f"Open {address_of(listener)}/ to review {count:,} pictures. Ctrl-C ends it.")
+        count = counted(len(queue.items), "picture[s]")
+        note(f"Open {address_of(listener)}/ to review {count}. Ctrl-C ends it.")
         run(server, listener)
         with log.current():
-            if decided := len(log.rows):
-                note(
-                    f"{table} holds {decided:,} decisions. To learn them, train with --add={table}"
-                )
+            if log.rows:
+                count = counted(len(log.rows), "decision[s]")
+                note(f"{table} holds {count}. To learn from them, train with --add={table}")

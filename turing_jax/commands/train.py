@@ -120,4 +120,4 @@ def start(flags: argparse.Namespace, settings: dict[str, str]) -> None:
 
     metrics = experiment.run(config, workdir)
     if is_writer():
-        print(f"{summary(metrics)}\n\nReport: {workdir / 'report.html'}")
+        print(f"{summary(metrics, str(workdir))}\n\nReport: {workdir / 'report.html'}")

@@ -84,7 +84,7 @@ def _joined(parts: Splits, later: Samples) -> Splits:
     labelled = {role: part for role, part in parts.items() if part.labels is not None}
     new = ~np.isin(later.hashes, np.concatenate([part.hashes for part in labelled.values()]))
     parts = parts | {role: _relabelled(part, later) for role, part in labelled.items()}
-    note(f"  {new.sum()} are new, and {(~new).sum()} were there already and take these labels")
+    note(f"  new: {new.sum()}; there already, and now with these labels: {(~new).sum()}")
     root, home = parts["train"].root.resolve(), later.root.resolve()  # type: ignore[union-attr]
     names = np.array([os.path.relpath(home / name, root) for name in later.names])
     later = later.replace(names=names, train_only=np.ones(len(later), bool))

@@ -39,7 +39,7 @@ from turing_jax.data.ood import (
 from turing_jax.data.readers import Pictures, Vectors, holds_features
 from turing_jax.data.samples import ClassName, ExclusionLog, Images, Samples, Source
 from turing_jax.data.splits import Dataset, Parts, Split, Splitter, divided
-from turing_jax.errors import TuringError, suggestion
+from turing_jax.errors import TuringError, counted, suggestion
 from turing_jax.grouping import limit
 from turing_jax.kinds import kind_of
 from turing_jax.runtime.process import note
@@ -125,8 +125,8 @@ def _with_named_groups(part: Samples, pattern: str) -> Samples:
 
 def _new_classes(train: Samples) -> tuple[Samples, tuple[int, ...]]:
     """A class that was only added must calibrate on what it has, or it would often be flagged."""
-    if unused := np.sum(train.train_only & (train.labels < 0)):
-        message = f"{unused} added images are not trained on, since data.classes lacks their class"
+    if unused := int(np.sum(train.train_only & (train.labels < 0))):
+        message = counted(unused, "added image[s] [is|are] not trained on, for data.classes")
         warnings.warn(message, stacklevel=3)
     fair = ~train.train_only | train.sampled
     new = np.setdiff1d(train.labels[~fair], np.r_[train.labels[fair], -1])
@@ -199,7 +199,7 @@ def read_parts(
         val=val if "val" in labelled else nothing,
         test=splits["test"] if "test" in labelled else None,
         ordinary=nothing if "val" in labelled else val,
-        defects=with_true_masks(defects, "are learnt without their masks"),
+        defects=with_true_masks(defects, "learnt without masks"),
         strays=strays.replace(labels=np.full(len(strays), -1), given_labels=strays.labels),
         products=products,
         new_classes=new_classes,

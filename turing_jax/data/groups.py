@@ -66,10 +66,13 @@ def choose_grouper(samples: Samples, setting: str) -> Grouper:
     fewest = max(FEWEST_SUBFOLDERS, 2 * len(set(samples.labels)))
     guesses = {} if any(samples.groups) else {_PATIENTS: _FEWEST_PATIENTS, SUBFOLDERS: fewest}
     for what, enough in guesses.items():
-        if (count := len(set(Grouper(what, common).names(samples)) - {""})) >= enough:
+        names = Grouper(what, common).names(samples)
+        if (count := len(set(names) - {""})) >= enough:
             note(f"  {count} {what} are taken as groups; data.groups='.*' would part them")
             return Grouper(what, common)
-        if count > 1:
+        if count > 1 and len(set(zip(names, samples.labels, strict=True))) > len(
+            set(samples.labels)
+        ):
             note(f"  {count} {what} are too few to be taken as groups; data.groups can name them")
     return Grouper()
 

@@ -12,23 +12,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.errors import some
+from turing_jax.errors import counted, some
 from turing_jax.runtime.tables import concatenated
 
 ClassName = str | int  # a number where the source has no names
 
 _CHUNK_BYTES = 2**24
 
-MEANINGS = {
-    "copy": "are copies of others, and count once",
-    "seen": "have fitted or calibrated the model, or are copies of such, and are set aside",
-    "same group": "share a group with training images, and are set aside",
-    "two labels": "are one picture under two labels, and are set aside",
-    "outlier": "lie far from all the others, and set no threshold",
-    "discarded": "were discarded in a review, and are left out",
-    "defective": "were labelled as not good, and are left out",  # in runs up to format 7
-    "unknown kind": "form a cluster far from every class, and are set aside",
+_MEANINGS = {
+    "copy": "[is a copy of another|are copies of others], and count[s|] once",
+    "seen": "[has|have] fitted or calibrated the model, or [is a copy|are copies] of such, and "
+    "[is|are] set aside",
+    "same group": "share[s|] a group with training images, and [is|are] set aside",
+    "two labels": "[is|are] one picture under two labels, and [is|are] set aside",
+    "outlier": "lie[s|] far from all the others, and set[s|] no threshold",
+    "discarded": "[was|were] discarded in a review, and [is|are] left out",
+    "defective": "[was|were] labelled as not good, and [is|are] left out",  # up to format 7
+    "unknown kind": "[is in|form] a cluster far from every class, and [is|are] set aside",
 }
+
+
+def set_aside_text(count: int, where: str, reason: str) -> str:
+    return counted(count, f"{where} image[s] {_MEANINGS[reason]}")
 
 
 class Images:
@@ -209,7 +214,7 @@ class ExclusionLog(list[Exclusion]):
         self.extend(Exclusion(name, where, reason, other) for name, other in pairs)
         if pairs:
             listed = some([f"{name} (as {other})" if other else name for name, other in pairs], 3)
-            warnings.warn(f"{len(pairs)} {where} images {MEANINGS[reason]}: {listed}", stacklevel=3)
+            warnings.warn(f"{set_aside_text(len(pairs), where, reason)}: {listed}", stacklevel=3)
 
     def without(self, samples: Samples, unwanted: np.ndarray, where: str, reason: str) -> Samples:
         self.add(samples.names[unwanted], where, reason)

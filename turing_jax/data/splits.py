@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from turing_jax.config import Config
 from turing_jax.data.classes import NONE_OF_THESE
 from turing_jax.data.discovery.masks import read_mask
+from turing_jax.data.discovery.reviews import SAMPLE_FOLDER
 from turing_jax.data.groups import (
     SUBFOLDERS,
     Fingerprints,
@@ -248,6 +250,12 @@ class Dataset:
     guessed_groups: bool  # whether subfolders are taken for them, and the user has not said so
     split: Split
     split_digest: str  # of the `Parts` that the split is of
+
+    @property
+    def has_met_traffic(self) -> bool:
+        """With strays or a sample reviewed, even in a broken run, only the sample proves rates."""
+        folders = {PurePath(name).parent.name for name in self.train.names[self.train.reviewed]}
+        return bool(self.traffic or self.strays) or SAMPLE_FOLDER in folders
 
     @cached_property
     def digest(self) -> str:

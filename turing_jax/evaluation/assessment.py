@@ -201,7 +201,7 @@ def assess(
             f"{', '.join(unknown)}"
         )
     if model.task != "inspection":  # to a model that inspects, they are the kinds of defect
-        warn_of_unknown(unknown, f"are counted as {UNSEEN}")
+        warn_of_unknown(unknown, f"are counted as {UNSEEN}, and as errors if accepted")
     sets = _strays(model, ood, exclusions)
     if others := samples.select(samples.labels == UNKNOWN):
         sets[report_name(UNSEEN, sets)] = [OodPart("", others.replace(labels=None))]
@@ -219,7 +219,14 @@ def assess(
 
         with results_in(output) as scratch:
             page = render_page(
-                model.provenance, description.reader, metrics, scores, test, sets, changed=changed
+                model.provenance,
+                description.reader,
+                metrics,
+                scores,
+                test,
+                sets,
+                model.path,
+                changed=changed,
             )
             write_text(scratch / _REPORT, page)
             if rival:

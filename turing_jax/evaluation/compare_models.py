@@ -130,6 +130,7 @@ def compared(
         each["outcome"] = outcome(each, len(classes))
     overall = metrics(counted)
     overall |= {"outcome": outcome(overall), "model": other.id, "by_verdict": by_verdict}
+    overall |= {"path": model.path, "other_path": other.path}
     overall |= {
         "mended": int((ours.right & ~theirs.right).sum()),
         "broken": int((theirs.right & ~ours.right).sum()),

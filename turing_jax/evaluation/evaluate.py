@@ -11,8 +11,9 @@ import scipy
 from jax.sharding import Mesh
 
 from turing_jax.calibration import conformal
+from turing_jax.calibration.conformal import FEWEST_FOR_A_CLASS
 from turing_jax.calibration.fused import CLASS_ALLOWANCE
-from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE, Verdict
+from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE, Verdict, thresholds
 from turing_jax.data.ood import UNSEEN, OodPart
 from turing_jax.data.samples import ClassName, Samples
 from turing_jax.grouping import group_sizes
@@ -57,12 +58,19 @@ def _measured(
 
 
 def _by_class(
-    faults: np.ndarray, test: Samples, classes: list[ClassName], allowed: float, held: np.ndarray
+    faults: np.ndarray,
+    test: Samples,
+    classes: list[ClassName],
+    allowed: float,
+    held: np.ndarray,
+    from_its_own: bool,
 ) -> Iterator[Metrics]:
-    present = np.unique(test.labels).tolist()
+    """Only a class that enough images calibrated is promised rates of its own."""
+    present = [each for each in np.unique(test.labels).tolist() if held[each] >= FEWEST_FOR_A_CLASS]
     for label in present if classes[1:] else ():
         rows = test.labels == label
-        found = _measured(faults[rows], test.groups[rows], allowed, held[label], len(present))
+        sureness = held[label] if from_its_own else 0
+        found = _measured(faults[rows], test.groups[rows], allowed, sureness, len(present))
         yield found | {"class": classes[label]}
 
 
@@ -108,14 +116,16 @@ def _checked_rates(
     found = {"flagged": [_measured(flagged, test.groups, rate, verdict.calibration_size)]}
     right = inside["prediction"] == test.labels  # to flag a wrong answer is no fault of a class's
     allowed = min(0.99, CLASS_ALLOWANCE * rate)
-    found["flagged"] += _by_class(flagged[right], test.select(right), classes, allowed, 0 * of_each)
+    found["flagged"] += _by_class(
+        flagged[right], test.select(right), classes, allowed, of_each, False
+    )
     if classes[1:] and not conformal.shortfall(
         len(held.truth), uncovered := round(1 - coverage, 9)
     ):
         least = verdict.least_probabilities(len(classes), coverage)[test.labels]
         missed = np.exp(-inside["losses"][:, 1]) < least * (1 - 1e-6)
         found["uncovered"] = [_measured(missed, test.groups, uncovered, len(held.truth))]
-        found["uncovered"] += _by_class(missed, test, classes, uncovered, of_each)
+        found["uncovered"] += _by_class(missed, test, classes, uncovered, of_each, True)
     return [{"promise": name} | each for name, listed in found.items() for each in listed]
 
 
@@ -211,13 +221,14 @@ def _stored(name: str, outputs: Batch, verdict: Verdict) -> Batch:
 
 
 def _test_metrics(
-    evaluator: Evaluator, inside: Batch, test: Samples, class_names: list[ClassName]
+    evaluator: Evaluator, inside: Batch, test: Samples, unknown: np.ndarray
 ) -> dict[str, Any]:
-    labels = test.labels
+    """`unknown` has the predictions for images of classes that the model lacks."""
+    labels, class_names = test.labels, evaluator.model.description.class_names
     scorer, prediction, classes = evaluator.scorer, inside["prediction"], len(class_names)
     verdict, small = scorer.verdict, classes <= MOST_CLASSES_IN_A_MATRIX
     flagged = verdict.flagged(inside["p_value"], verdict.default_rate)
-    each = by_class(labels, prediction, flagged, classes)
+    each = by_class(labels, prediction, flagged, classes, test.groups, unknown)
     head_predictions = inside.get("head_predictions", prediction[:, None])
     wrong = verdict.labelled_images().wrong
     metrics: dict[str, Any] = {
@@ -235,6 +246,7 @@ def _test_metrics(
             "false_alarm_rate": verdict.default_rate,
             "calibration_images": verdict.calibration_size,
             "p_value_below": conformal.threshold(verdict.resolution, verdict.default_rate),
+            "uncertainty_above": [x for x in thresholds(verdict, 1).score_above if x < np.inf],
             "calibration_accuracy": 1 - float(wrong.mean()) if len(wrong) else None,
             "unfair_classes": [class_names[each] for each in verdict.unfair_classes],
             "own_thresholds": {str(class_names[c]): m for c, m in verdict.own_thresholds.items()},
@@ -266,8 +278,17 @@ def evaluate(
     else:
         test, inside = tested, evaluator(tested, "test")
     model, class_names = evaluator.model, evaluator.model.description.class_names
-    verdict, labels, unknown = model.scorer.verdict, test.labels, None
-    metrics = _test_metrics(evaluator, inside, test, class_names)
+    verdict, labels = model.scorer.verdict, test.labels
+    unseen = next((part.samples for part in ood.get(UNSEEN, ())), None)
+    unknown = evaluator(unseen, UNSEEN) if unseen else None
+    taken_for = unknown["prediction"] if unknown else labels[:0]
+    metrics = _test_metrics(evaluator, inside, test, taken_for)
+    if unseen and class_names[1:] and metrics["confusion"]:
+        kinds = unseen.given_labels.astype(str)
+        metrics["unseen_confusion"] = {
+            kind: np.bincount(taken_for[kinds == kind], minlength=len(class_names)).tolist()
+            for kind in sorted(set(kinds.tolist()))
+        }
     metrics |= {"ood": {}, "ood_parts": {}, "joined_misclassification": {}}
     stored = {"test/label": labels} | _stored("test", inside, verdict)
     if "nearest" in inside:
@@ -276,7 +297,8 @@ def evaluate(
     shared += [name for name in (MAP, PRODUCT) if name in inside]
     strays = {}
     for name, parts in (item for item in ood.items() if item[1]):
-        batches = [evaluator(part.load(), f"{name} {part.name}".strip()) for part in parts]
+        scored = (evaluator(part.load(), f"{name} {part.name}".strip()) for part in parts)
+        batches = [unknown] if unknown and name == UNSEEN else list(scored)
         by_part = {
             part.name: {
                 score: detection(values, outputs[SCORE + score], f"{name} {score}")
@@ -294,7 +316,6 @@ def evaluate(
             both = _join([inside, outside], shared), np.concatenate([labels, *known])
             metrics["joined_misclassification"][name] = _error_detection(*both)
         stored |= _stored(name, outside, verdict)
-        unknown = outside if name == UNSEEN else unknown
         if not parts[0].name:
             strays[name] = Judged(parts[0].samples, outside)
     metrics |= model.kind.metrics(model, Judged(test, inside), strays)

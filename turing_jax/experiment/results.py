@@ -20,12 +20,13 @@ from turing_jax.evaluation.evaluate import (
     group_means,
 )
 from turing_jax.experiment.run_folder import Job, save_arrays
-from turing_jax.heads.forward import Batch
+from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.heads.scorer import Encode, Scored
 from turing_jax.report.page import render_page
 from turing_jax.report.pictures import Doubtful
 from turing_jax.report.tables import as_csv
-from turing_jax.runtime.storage import local_path, write_json, write_text
+from turing_jax.runtime.devices import local_mesh
+from turing_jax.runtime.storage import from_here, local_path, write_json, write_text
 from turing_jax.runtime.tables import in_pieces, selected
 from turing_jax.serialization.saved_model import ModelState, load_state
 from turing_jax.training import feed, progress
@@ -107,7 +108,8 @@ def of_the_sample(job: Job, model: ModelState) -> dict[str, Any]:
     for rate in ERROR_RATES:
         taken, shortfall = accepted_at(verdict, rate, sample._asdict())
         counts = {"images": int(taken.sum()), "errors": int(sample.wrong[taken].sum())}
-        accepted[f"{rate:g}"] = counts | {"shortfall": shortfall}
+        share = float(taken.sum() / max(1, len(taken)))
+        accepted[f"{rate:g}"] = counts | {"share": share, "shortfall": shortfall}
     with contextlib.suppress(TuringError):  # there is no model yet, or none that is whole
         replaced = load_state(job.folder.model, job.backbone)
         against = on_the_sample(model, replaced, job.dataset.traffic, job.folder.path)
@@ -126,6 +128,21 @@ def _progress(job: Job, history: np.ndarray, metrics: dict[str, Any]) -> list[di
             progress.write_lines(job.folder.progress, lines)
     last = lines.pop() if lines and lines[-1]["step"] == len(history) else {"step": len(history)}
     return [*lines, last | tested_part(metrics)]
+
+
+def _with_nearest(
+    scores: Batch, metrics: dict[str, Any], tested: Samples, outcome: Outcome, job: Job
+) -> Batch:
+    """Left-out values name no neighbours, so those of the flagged pictures are sought here."""
+    scorer, flagged = (
+        outcome.model.scorer,
+        scores["test/p_value"] < metrics["verdict"]["p_value_below"],
+    )
+    if "test/nearest" in scores or not (scorer.detectors.remembers and flagged.any()):
+        return scores
+    run = BatchedForward(scorer.of_encoded(), ["nearest"], job.config.eval.batch_size, local_mesh())
+    found = run(outcome.encode(tested.select(flagged), "flagged"))["nearest"]
+    return scores | {"test/nearest": found[np.cumsum(flagged) - 1]}
 
 
 def write(
@@ -149,9 +166,10 @@ def write(
         job.config.to_dict(),
         dataset.reader,
         metrics,
-        scores,
+        _with_nearest(scores, metrics, tested, outcome, job),
         tested,
         job.ood,
+        from_here(folder.path),
         nearest,
         lines,
         doubtful,

@@ -292,7 +292,7 @@ class Patches(Head):
     ) -> None:
         """The strays are known defects. A product with too few good pictures stays as it was."""
         states, products = self._states(), list[Product | None]()
-        masked = with_true_masks(strays[0], "are learnt without masks")
+        masked = with_true_masks(strays[0], "learnt without masks")
         parts = self._by_product(held.samples, encoded), self._by_product(masked, strays[1])
         for number, (good, bad) in enumerate(zip(*parts, strict=True)):
             if len(set(good[0].groups)) < FEWEST_GROUPS:

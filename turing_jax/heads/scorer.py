@@ -271,8 +271,7 @@ class Head(nnx.Module):
             calibrating += fresh.select(fresh.labels >= 0)
         places = {each: row for row, each in enumerate(hashes.tolist())}
         traffic = traffic.select(np.array([places[each] for each in sample.hashes.tolist()], int))
-        # With strays about, the first source no longer speaks for the traffic, sample or not.
-        options["traffic"] = traffic if sample or dataset.strays else None
+        options["traffic"] = traffic if dataset.has_met_traffic else None
         fitting.verdict.fit(calibrating, dataset.new_classes, **options)
 
 

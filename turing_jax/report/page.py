@@ -12,11 +12,11 @@ from turing_jax.config import flatten
 from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
-from turing_jax.report import pictures, plots, summary
-from turing_jax.report.plots import learning_curves
+from turing_jax.report import answers, pictures, plots, summary
+from turing_jax.report.tables import Table
 from turing_jax.runtime.process import printable
 
-_MOST_CLASSES_IN_A_MATRIX, _MOST_CLASS_ROWS = 30, 100
+_MOST_CLASSES_IN_A_MATRIX, _MOST_CLASS_ROWS, _MOST_PAIRS = 12, 100, 30
 
 
 def _plot(figure: Figure) -> dict[str, str]:
@@ -35,6 +35,44 @@ def _as_text(value: Any) -> Any:
     return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 
+def _class_table(metrics: dict[str, Any]) -> Table:
+    present = [item for item in metrics["classes"].items() if item[1]["images"]]
+    rows = [
+        [
+            name,
+            f"{each['images']:,}",
+            answers.recall_of(each),
+            *("-" if each[key] is None else f"{each[key]:.1%}" for key in ("precision", "flagged")),
+        ]
+        for name, each in sorted(present, key=lambda item: item[1]["recall"])[:_MOST_CLASS_ROWS]
+    ]
+    return [["class", "images", "recall", "precision", "flagged"], *rows]
+
+
+def _matrix(metrics: dict[str, Any]) -> list[tuple[str, list[int]]]:
+    """Its columns are numbered, so that it fits a phone whatever the names."""
+    if len(names := metrics["class_names"]) > _MOST_CLASSES_IN_A_MATRIX:
+        return []
+    own = zip(
+        (f"{at} {name}" for at, name in enumerate(names, 1)), metrics["confusion"], strict=True
+    )
+    unknown = list(metrics.get("unseen_confusion", {}).items())[:_MOST_CLASS_ROWS]
+    return [*own, *((f"{name} (unknown)", row) for name, row in unknown)]
+
+
+def _for_researchers(
+    metrics: dict[str, Any], scores: plots.Scores, progress: Any
+) -> dict[str, Any]:
+    several, foreign = metrics["class_names"][1:], plots.histograms(scores, metrics)
+    sections = {
+        "Is the image foreign?": foreign + plots.roc_curves(scores, metrics),
+        "Is the prediction wrong?": plots.calibration(scores, metrics) if several else [],
+        "Learning curves": plots.learning_curves(progress or [], metrics),
+        "Heads": plots.heads(metrics) + plots.early_exit(metrics),
+    }
+    return {title: list(map(_plot, each)) for title, each in sections.items() if each}
+
+
 def render_page(
     config: dict[str, Any],
     reader: Reader,
@@ -42,20 +80,18 @@ def render_page(
     scores: plots.Scores,
     tested: Samples,
     ood: dict[str, list[OodPart]],
+    model: str,
     nearest: Samples | None = None,
     progress: list[dict[str, Any]] | None = None,
     doubtful: list[pictures.Doubtful] | None = None,
     changed: list[pictures.Change] | None = None,
 ) -> str:
-    classes, inspected = len(metrics["class_names"]), metrics.get("inspection")
-    sections = {
-        "Is the image foreign?": plots.histograms(scores, metrics)
-        + plots.roc_curves(scores, metrics),
-        "Is the prediction wrong?": plots.calibration(scores, metrics) if classes > 1 else [],
-        "Learning curves": learning_curves(progress or [], metrics),
-        "Heads": plots.heads(metrics) + plots.early_exit(metrics),
-    }
-    present = [item for item in metrics["classes"].items() if item[1]["images"]]
+    """`model` is its path, for the command that the page gives."""
+    several, inspected = metrics["class_names"][1:], metrics.get("inspection")
+    if inspected:
+        galleries = pictures.inspection_cases(reader, metrics, scores, tested, ood)
+    else:
+        galleries = pictures.galleries(metrics, scores, tested, ood, nearest)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("turing_jax.report", "."),
         autoescape=True,
@@ -66,25 +102,25 @@ def render_page(
         config=config,
         settings=flatten(config),
         metrics=metrics,
-        answers=summary.answers(metrics),
-        caveats=summary.caveats(metrics),
-        promises=summary.promise_table(metrics),
-        with_interval=summary.with_interval,
-        weakest=sorted(present, key=lambda item: item[1]["recall"])[:_MOST_CLASS_ROWS],
-        matrix=metrics["confusion"] if 1 < classes <= _MOST_CLASSES_IN_A_MATRIX else None,
+        answers=answers.answers(metrics, model),
+        caveats=answers.caveats(metrics),
+        promises=answers.promise_table(metrics),
+        classes=_class_table(metrics) if several else [],
+        matrix=_matrix(metrics) if several else [],
+        confusions=answers.confusions(metrics, _MOST_PAIRS) if several else [],
+        research=summary.is_research(metrics),
         score_tables=[summary.auroc_table(metrics), summary.openood_table(metrics)],
-        sections={title: list(map(_plot, each)) for title, each in sections.items() if each},
-        galleries={} if inspected else pictures.galleries(metrics, scores, tested, nearest),
+        sections={} if inspected else _for_researchers(metrics, scores, progress),
+        galleries=[*galleries, pictures.doubtful_gallery(doubtful or [])],
         inspection=inspected
         and {
-            "tables": [summary.kind_table(inspected), summary.rate_table(inspected)],
-            "cases": pictures.inspection_cases(reader, metrics, scores, tested, ood),
+            "tables": [answers.rate_table(inspected), answers.kind_table(inspected)],
+            "plots": [_plot(plots.histogram(scores, metrics, "fused", "How odd each picture is"))],
         },
         against="against" in metrics
         and {
-            "sentences": summary.change_sentences(metrics["against"]),
-            "table": summary.change_table(metrics["against"]),
-            "cards": pictures.change_cards(changed or []),
+            "sentences": answers.change_sentences(metrics),
+            "table": answers.change_table(metrics["against"]),
+            "galleries": pictures.change_galleries(changed or []),
         },
-        doubtful=pictures.doubtful_cards(doubtful or []),
     )

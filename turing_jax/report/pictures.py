@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, PngImagePlugin
 
+from turing_jax.calibration.drift import plain_reason
 from turing_jax.data.discovery.masks import read_mask
 from turing_jax.data.images.preprocess import picture_of
-from turing_jax.data.ood import OodPart
+from turing_jax.data.ood import UNSEEN, OodPart
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import ClassName, Samples
 from turing_jax.errors import TuringError
@@ -27,13 +28,10 @@ _VALUES = (0.5, 2.0, 6.0)
 _COLOURS = ((255, 230, 0, 0), (255, 190, 0, 110), (230, 0, 0, 170))
 _PIXELS_A_LINE = 300
 
-_SIZE, _NEIGHBOURS, _THUMBNAIL = 12, 3, 128
+_MOST_CARDS, _MOST_MAPS, _NEIGHBOURS = 60, 24, 3
+_SMALL, _LARGE, _MAP_SIDE = 128, 256, 480  # in pixels
 _QUALITY = {"quality": 85, "compress_level": 1}  # of JPEG; and of PNG, which is slow at more
-_MOST_CHANGES = 24
-_HEADINGS = {"broken": "Right before, and wrong now", "mended": "Wrong before, and right now"}
-
-_MOST_CARDS, _CARD_SIDE = 12, 320
-
+_HEADINGS = {"broken": "Only the other is right", "mended": "Only this model is right"}
 _MARK = "Software", "turing_jax"
 
 
@@ -71,7 +69,7 @@ def encoded(picture: Image.Image, kind: str, **options: Any) -> bytes:
 
 def thumbnail(picture: Image.Image, side: int, **options: Any) -> tuple[bytes, str]:
     """Return it within that side, and its kind. JPEG would smear a tiny one."""
-    kind = "png" if max(picture.size) < _THUMBNAIL else "jpeg"
+    kind = "png" if max(picture.size) < _SMALL else "jpeg"
     picture.thumbnail((side, side))
     return encoded(picture, kind, **options), kind
 
@@ -80,49 +78,75 @@ def data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64," + base64.b64encode(content).decode()
 
 
-def card_of(name: str, pixels: np.ndarray | None) -> dict[str, Any]:
-    url = "" if pixels is None else data_url(*thumbnail(picture_of(pixels), _THUMBNAIL))
-    return {"name": name, "url": url}
+class Gallery(NamedTuple):
+    heading: str
+    total: int  # of which the first are the cards
+    cards: list[dict[str, Any]]
+    remark: str = ""
+
+
+def _card(name: str, pixels: np.ndarray | None, *lines: str, side: int = _LARGE) -> dict[str, Any]:
+    url = "" if pixels is None else data_url(*thumbnail(picture_of(pixels), side))
+    return {"name": name, "url": url, "lines": list(filter(None, lines)), "nearest": []}
 
 
 def galleries(
     metrics: dict[str, Any],
     scores: Mapping[str, np.ndarray],
     tested: Samples,
-    nearest: Samples | None,
-) -> dict[str, list[dict[str, Any]]]:
+    ood: Mapping[str, list[OodPart]],
+    bank: Samples | None,
+) -> list[Gallery]:
     names, reasons = metrics["class_names"], list(metrics["verdict"]["sets"]["test"]["reasons"])
-    test = {key[5:]: values for key, values in scores.items() if key.startswith("test/")}
+    below = metrics["verdict"]["p_value_below"]
 
-    def card(row: int) -> dict[str, Any]:
-        return card_of(tested.names[row], tested.picture(row)) | {
-            "label": names[test["label"][row]],
-            "prediction": names[test["prediction"][row]],
-            "confidence": test["confidence"][row],
-            "p_value": test["p_value"][row],
-        }
+    def card(samples: Samples, of: str, row: int, label: object) -> dict[str, Any]:
+        said, flagged = names[scores[f"{of}/prediction"][row]], scores[f"{of}/p_value"][row] < below
+        lines = [
+            f"labelled {label}",
+            f"taken for {said}, {scores[f'{of}/confidence'][row]:.0%} sure",
+        ]
+        reason = f"flagged: {plain_reason(reasons[scores[f'{of}/reason'][row]])}" * bool(flagged)
+        return _card(samples.names[row], samples.picture(row), *lines * bool(names[1:]), reason)
+
+    def own(row: int) -> dict[str, Any]:
+        return card(tested, "test", row, names[tested.labels[row]])
 
     def explained(row: int) -> dict[str, Any]:
-        own = card(row) | {"reason": reasons[test["reason"][row]]}
-        rows = test["nearest"][row] if nearest and "nearest" in test else ()
-        others = [card_of(nearest.names[at], nearest.picture(at)) for at in rows if nearest]
-        return own | {
-            "nearest": [each for each in others if each["name"] != own["name"]][:_NEIGHBOURS]
-        }
+        rows = scores["test/nearest"][row] if bank and "test/nearest" in scores else ()
+        nearest = [
+            _card(bank.names[at], bank.picture(at), str(names[bank.labels[at]]), side=_SMALL)
+            for at in rows
+            if bank and bank.names[at] != tested.names[row]
+        ]
+        return own(row) | {"nearest": nearest[:_NEIGHBOURS]}
 
-    familiar, confident = np.argsort(test["fused"]), np.argsort(-test["confidence"])
-    flagged = round(metrics["verdict"]["sets"]["test"]["flagged"] * len(familiar))
-    wrong = confident[(test["prediction"] != test["label"])[confident]]
-    return {
-        "flagged": [explained(row) for row in familiar[::-1][: min(flagged, _SIZE)]],
-        "Most confident mistakes": [card(row) for row in wrong[:_SIZE]],
-        "Least confident predictions": [card(row) for row in confident[::-1][:_SIZE]],
-        "Most familiar images": [card(row) for row in familiar[:_SIZE]],
-    }
+    def gallery(heading: str, rows: np.ndarray, make: Any, remark: str = "") -> Gallery:
+        return Gallery(heading, len(rows), list(map(make, rows[:_MOST_CARDS])), remark)
+
+    strange, sure = np.argsort(-scores["test/fused"]), np.argsort(-scores["test/confidence"])
+    wrong = sure[(scores["test/prediction"] != tested.labels)[sure]]
+    found = [gallery("Mistakes, the most confident first", wrong, own)]
+    for unseen in (part.samples.completed() for part in ood.get(UNSEEN, ())):
+        rows, labels = np.argsort(scores[f"{UNSEEN}/fused"]), unseen.given_labels
+        heading = "Of classes that the model lacks, the least noticed first"
+        found.append(
+            gallery(heading, rows, lambda row, s=unseen, y=labels: card(s, UNSEEN, row, y[row]))
+        )
+    flagged = strange[scores["test/p_value"][strange] < below]
+    remark = "Each has its nearest training images beside it." * (
+        "test/nearest" in scores and bool(bank)
+    )
+    return [*found, gallery("Flagged images", flagged, explained, remark)]
 
 
-def doubtful_cards(doubtful: list[Doubtful]) -> list[dict[str, Any]]:
-    return [card_of(each.path, each.picture) | each._asdict() for each in doubtful[: 2 * _SIZE]]
+def doubtful_gallery(doubtful: list[Doubtful]) -> Gallery:
+    cards = [
+        _card(path, picture, f"labelled {label}", f"looks like {other}" if other != "" else reason)
+        for path, label, other, _, reason, picture in doubtful[:_MOST_CARDS]
+    ]
+    remark = "Training images to check. `turing review --model=RUN` shows them all."
+    return Gallery("Doubtful labels", len(doubtful), cards, remark)
 
 
 class Change(NamedTuple):
@@ -137,25 +161,25 @@ class Change(NamedTuple):
     row: int
 
 
-def change_cards(changed: list[Change]) -> dict[str, list[dict[str, Any]]]:
-    found = {}
+def change_galleries(changed: list[Change]) -> Iterator[Gallery]:
     for change, heading in _HEADINGS.items():
         own = [each for each in changed if each.change == change]
         # Evenly spread, so that one class does not fill the gallery.
-        shown = own[:: -(-len(own) // _MOST_CHANGES) or 1]
-        count = f"{len(shown)} of the {len(own):,} in changed.csv"
-        found[f"{heading}: {count}"] = [
-            card_of(each.path, each.samples.picture(each.row)) | each._asdict() for each in shown
+        cards = [
+            _card(
+                path, samples.picture(row), f"labelled {label}", f"other: {other}", f"this: {this}"
+            )
+            for path, label, other, this, _, samples, row in own[
+                :: -(-len(own) // _MOST_CARDS) or 1
+            ]
         ]
-    return found
+        yield Gallery(heading, len(own), cards, "changed.csv lists them all.")
 
 
-def _card(
-    reader: Any, samples: Samples, row: int, grid: np.ndarray, p_value: float
-) -> dict[str, Any]:
+def _map_card(reader: Any, samples: Samples, row: int, grid: np.ndarray) -> dict[str, Any]:
     size = samples.own_size(row)
     picture = picture_of(samples.images[row]).crop(reader.box(*size))
-    small = [max(1, round(side * _CARD_SIDE / max(size))) for side in size[::-1]]
+    small = [max(1, round(side * _MAP_SIDE / max(size))) for side in size[::-1]]
     picture = picture.resize(small)
     heat = np.asarray(Image.fromarray(enlarged(grid, size, reader)).resize(small))
     views = {"picture": picture, "map": overlaid(picture, heat, ())}
@@ -165,7 +189,7 @@ def _card(
             lambda v: 255 * (v > 0)
         )
     urls = {title: data_url(encoded(view, "jpeg"), "jpeg") for title, view in views.items()}
-    return {"name": samples.completed().names[row], "p_value": p_value, "views": urls}
+    return {"name": samples.completed().names[row], "views": urls}
 
 
 def inspection_cases(
@@ -174,7 +198,7 @@ def inspection_cases(
     scores: Mapping[str, np.ndarray],
     tested: Samples,
     ood: Mapping[str, list[OodPart]],
-) -> dict[str, list[dict[str, Any]]]:
+) -> list[Gallery]:
     """The worst misses and false alarms, and defects that were caught, each under its heading."""
     defective = {name: parts[0].samples for name, parts in ood.items() if len(parts) == 1}
 
@@ -183,19 +207,19 @@ def inspection_cases(
             chosen = (scores[f"{name}/p_value"] < metrics["verdict"]["p_value_below"]) == flagged
             yield from ((scores[f"{name}/fused"][row], name, row) for row in np.flatnonzero(chosen))
 
-    def cards(sets: dict[str, Samples], flagged: bool, most: int) -> list[dict[str, Any]]:
-        return [
-            _card(
-                reader, sets[name], row, scores[f"{name}/map"][row], scores[f"{name}/p_value"][row]
-            )
-            for _, name, row in sorted(rising(sets, flagged), reverse=flagged)[:most]
+    def gallery(heading: str, sets: dict[str, Samples], flagged: bool) -> Gallery:
+        found = sorted(rising(sets, flagged), reverse=flagged)
+        cards = [
+            _map_card(reader, sets[name], row, scores[f"{name}/map"][row])
+            for _, name, row in found[:_MOST_MAPS]
         ]
+        return Gallery(heading, len(found), cards)
 
-    return {
-        "Defects that were missed": cards(defective, False, _MOST_CARDS),
-        "Good pictures that were rejected": cards({"test": tested}, True, _MOST_CARDS),
-        "The clearest defects": cards(defective, True, _MOST_CARDS // 2),
-    }
+    return [
+        gallery("Defects that were missed", defective, False),
+        gallery("Good pictures that were rejected", {"test": tested}, True),
+        gallery("Defects that were caught, the clearest first", defective, True),
+    ]
 
 
 class MapFiles:

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from turing_jax.metrics import reliability, risk_coverage, roc
+from turing_jax.report.answers import set_name
 from turing_jax.report.summary import in_order
 from turing_jax.runtime.process import printable
 
@@ -62,9 +63,13 @@ def early_exit(metrics: dict[str, Any]) -> list[Figure]:
     title = "Early exit, by threshold"
     figure, axes = panel(title, "operations, as a share of the plain network's", "test accuracy")
     axes.plot(*([point[key] for point in points] for key in ("work", "accuracy")), marker=".")
-    for point in points[::2]:
-        place = point["work"], point["accuracy"]
-        axes.annotate(f"{point['threshold']:g}", place, (4, -9), textcoords="offset points", size=7)
+    room, last = (points[-1]["work"] - points[0]["work"]) / 10, -1.0
+    for point in points:
+        if point["work"] > last + room:  # so that no two labels overlap
+            place, last = (point["work"], point["accuracy"]), point["work"]
+            axes.annotate(
+                f"{point['threshold']:g}", place, (2, -9), textcoords="offset points", size=7
+            )
     axes.axhline(metrics["accuracy"], linestyle=":", color="grey", label="without early exit")
     axes.legend(fontsize="small", loc="lower right")
     return [figure]
@@ -76,26 +81,33 @@ def heads(metrics: dict[str, Any]) -> list[Figure]:
         if len(values := metrics["heads"][key]) > 1:
             figure, axes = panel(title, "", key)
             bars = axes.bar(head_names(metrics)[: len(values)], values)
-            axes.bar_label(bars, fmt="%.2f", fontsize="small")
-            axes.margins(y=0.1)
+            axes.bar_label(bars, fmt="%.2f", fontsize="small", rotation=90 * (len(values) > 7))
+            axes.margins(y=0.2)
             axes.tick_params(axis="x", rotation=45)
             plots.append(figure)
     return plots
 
 
+def histogram(scores: Scores, metrics: dict[str, Any], score: str, title: str) -> Figure:
+    """A few far values would squeeze the rest, so they are counted in the legend instead."""
+    sets = {name: scores[f"{name}/{score}"].astype(float) for name in ("test", *metrics["ood"])}
+    limits = metrics["verdict"]["uncertainty_above"] if score == "fused" else []
+    low, high = np.quantile(np.concatenate(list(sets.values())), [0, 0.98])
+    edges = np.linspace(low, max(high, low + 1e-6, *limits), 41)
+    figure, axes = panel(title, "less familiar →", "share of the set")
+    for name, values in sets.items():
+        beyond = np.sum(values > edges[-1])
+        label = literal(set_name(name, metrics)) + f" ({beyond} further right)" * bool(beyond)
+        shares = np.histogram(values, edges)[0] / len(values)
+        axes.stairs(shares, edges, fill=True, alpha=0.5, label=label)
+    for number, limit in enumerate(limits):
+        axes.axvline(limit, color="black", linestyle="--", label=None if number else "threshold")
+    figure.legend(fontsize="small", loc="outside lower center")
+    return figure
+
+
 def histograms(scores: Scores, metrics: dict[str, Any]) -> list[Figure]:
-    plots = []
-    for score in main_scores(metrics)[:3]:
-        sets = {name: scores[f"{name}/{score}"].astype(float) for name in ("test", *metrics["ood"])}
-        low, high = np.quantile(np.concatenate(list(sets.values())), [0.002, 0.98])
-        edges = np.linspace(low, max(high, low + 1e-6), 41)
-        figure, axes = panel(score, "more uncertain →", "share of the set")
-        for name, values in sets.items():
-            shares = np.histogram(values.clip(low, edges[-1]), edges)[0] / len(values)
-            axes.stairs(shares, edges, fill=True, alpha=0.5, label=literal(name))
-        axes.legend(fontsize="small")
-        plots.append(figure)
-    return plots
+    return [histogram(scores, metrics, score, score) for score in main_scores(metrics)[:3]]
 
 
 def roc_curves(scores: Scores, metrics: dict[str, Any]) -> list[Figure]:
@@ -124,6 +136,7 @@ def calibration(scores: Scores, metrics: dict[str, Any]) -> list[Figure]:
     for name, values in ({"confidence": -scores["test/confidence"]} | ranked).items():
         label = f"{name}, area {metrics['misclassification'][name]['aurc']:.4f}"
         axes.plot(*risk_coverage(values, ~correct), label=label)
+    axes.set_ylim(bottom=0)
     axes.legend(fontsize="small")
     return [diagram, risk]
 

@@ -19,13 +19,6 @@ Columns = dict[str, list[Any]]
 _BYTES_IN_A_GROUP = 2**26
 
 
-def plain_reason(reason: str, task: str) -> str:
-    """What a source of evidence objects to."""
-    if task == "inspection":
-        return "a spot differs from good parts" if reason == "patches" else "its layout is unusual"
-    return "an unfamiliar object" if reason == "heads" else "unusual texture, light or processing"
-
-
 def columns_of(chunk: Any, class_names: list[Any], reason: bool, top: int) -> Columns:
     """Return a `Prediction` as plain values. Lists of classes have the likeliest first."""
     names = [*COLUMNS, *["reason"] * reason, *["decision"] * (chunk.decision is not None)]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from turing_jax.calibration.drift import plain_reason
 from turing_jax.calibration.verdict import MAP, PRODUCT, Thresholds
 from turing_jax.data.cache import stamp
 from turing_jax.data.discovery.manifest import Entry, files_in
@@ -20,12 +21,12 @@ from turing_jax.data.images.decode import FileBytes, file_and_frame, file_of, op
 from turing_jax.data.readers import Pictures
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.prediction import verdicts_of
-from turing_jax.errors import TuringError, some
+from turing_jax.errors import TuringError, counted, some
 from turing_jax.experiment.run_folder import RunFolder
 from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import NEAREST
 from turing_jax.posthoc.neighbours import unit
-from turing_jax.report.verdicts import columns_of, plain_reason, rows_of
+from turing_jax.report.verdicts import columns_of, rows_of
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.storage import local_path, read_json, sha256
 
@@ -164,7 +165,9 @@ class ReviewQueue:
             raise TuringError(f"there is no picture to review: {some(self.faults, 1)}")
         if self.faults:
             listed = some(self.faults, 3)
-            warnings.warn(f"{len(self.faults)} files are left out: {listed}", stacklevel=2)
+            warnings.warn(
+                f"{counted(len(self.faults), 'file[s] [is|are]')} left out: {listed}", stacklevel=2
+            )
 
     def refresh(self) -> None:
         """Judge the files that are new or have changed, and drop those that are gone."""
@@ -266,7 +269,7 @@ class ReviewQueue:
             {"label": str(row[f"top{rank}"]), "probability": row[f"top{rank}_probability"]}
             for rank in (ranks if ranks[1:] else ())
         ]
-        verdict = f"Flagged: {plain_reason(row['reason'], self.model.task)}"
+        verdict = f"Flagged: {plain_reason(row['reason'])}"
         return about | {
             "label": str(row["prediction"]) or str(self.model.answers[0]),
             "flagged": row["flagged"],

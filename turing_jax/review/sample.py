@@ -6,7 +6,8 @@ import numpy as np
 
 from turing_jax.calibration import conformal
 from turing_jax.data.discovery.decision_log import DecisionLog
-from turing_jax.report.summary import with_interval
+from turing_jax.errors import counted
+from turing_jax.report.answers import with_interval
 from turing_jax.review.queue import ReviewQueue
 
 _USUAL_RATE = 0.05
@@ -18,18 +19,19 @@ def _still_needed(risks: np.ndarray, wrong: np.ndarray, labels: int, rate: float
     goal = f"an error rate of {100 * rate:g}%"
     if not found.shortfall:
         share = np.sum(risks < found.risk_below) / labels
-        return f"They prove {goal} for about {share:.0%} of the traffic. More may raise that share."
+        return f"Train with these labels, and about {share:.0%} can be accepted at {goal}."
     if not found.needed:
         return f"This model errs too often to prove {goal}; go on, and train with these labels."
     more = math.ceil((found.needed - len(risks)) * max(1, labels) / max(1, len(risks)))
-    return f"{'At least' if found.too_few else 'About'} {more:,} more labels would prove {goal}."
+    about = "At least" if found.too_few else "About"
+    return f"{about} {counted(more, 'more label[s]')} would prove {goal}."
 
 
 def what_is_known(queue: ReviewQueue, log: DecisionLog, error_rate: float | None) -> str:
     if not queue.sample:
         return ""
     run, limits = log.sampled(), queue.limits
-    lines = [f"Random sample: {len(run):,} labels count."]
+    lines = [f"Random sample: {counted(len(run), 'label[s] count[s|]')}."]
     if waiting := len(queue.sample & log.rows.keys() - set(run)):
         lines.append(f"{waiting:,} more will, once those before them are decided.")
     if not queue.model.class_names[1:]:

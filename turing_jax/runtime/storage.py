@@ -51,6 +51,10 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
+def from_here(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def flush(path: Path) -> None:
     """Put a file, or a folder's files, on the disk, so that a power cut cannot empty them."""
     for file in path.rglob("*") if path.is_dir() else [path]:

@@ -65,6 +65,11 @@ class ModelState:
         return kind_of(self.description.config)
 
     @property
+    def path(self) -> str:
+        """As a command that is given here would name it; empty if it was not loaded."""
+        return storage.from_here(self.home) if self.home else ""
+
+    @property
     def task(self) -> str:
         """`classification`, `one_class` or `inspection`."""
         return self.kind.task(self.description.class_names)

@@ -18,7 +18,7 @@ from turing_jax.data.classes import composed, folded
 from turing_jax.data.discovery.masks import PathParts, masks_among
 from turing_jax.data.images import decode, dicom
 from turing_jax.data.images.rules import DEEPEST_FOLDER
-from turing_jax.errors import TuringError, some
+from turing_jax.errors import TuringError, counted, some
 
 SPLITS = ("train", "val", "test")
 # Where several folders could play a role, the earlier word wins.
@@ -138,7 +138,8 @@ def no_pictures(folder: Path, others: Iterable[str]) -> TuringError:
 def warn_of_unread(others: Iterable[str]) -> None:
     """Name the files that were passed over, and yet may be pictures."""
     if unread := [path for path in others if is_unreadable_picture(path) or not Path(path).suffix]:
-        message = f"{len(unread)} files are in no format that can be read: {some(unread)}"
+        files = counted(len(unread), "file[s] [is|are]")
+        message = f"{files} in no format that can be read: {some(unread)}"
         warnings.warn(message, stacklevel=2)
 
 

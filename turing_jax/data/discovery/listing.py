@@ -17,7 +17,7 @@ from turing_jax.data.discovery.folders import read_folder
 from turing_jax.data.discovery.manifest import Entry, Hints, Listing
 from turing_jax.data.discovery.tables import NoLabelTable, NoSuchColumn, first_rows, read_table
 from turing_jax.data.samples import ClassName
-from turing_jax.errors import TuringError, some
+from turing_jax.errors import TuringError, counted, some
 
 _MOST_TABLES = 20  # more are measurements, one beside each picture
 _HEADINGS_OF_OURS = (
@@ -147,8 +147,8 @@ def without_blanks(listing: Listing) -> Listing:
         if entries and not labelled and len(listing.splits) > 1 and role != "train":
             splits[role] = entries
         elif blank := [entry.name for entry in entries if entry.label is None]:
-            message = f"{len(blank)} pictures have no label, and are left out: {some(blank)}"
-            warnings.warn(message, stacklevel=2)
+            count = counted(len(blank), "picture[s] [has|have] no label, and [is|are] left out")
+            warnings.warn(f"{count}: {some(blank)}", stacklevel=2)
         if labelled:
             splits[role] = labelled
     if not splits:

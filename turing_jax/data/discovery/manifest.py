@@ -31,7 +31,7 @@ from turing_jax.data.images.preprocess import (
 )
 from turing_jax.data.images.rules import NEW_RULES, Rules
 from turing_jax.data.samples import ClassName, Images, Samples
-from turing_jax.errors import TuringError, some
+from turing_jax.errors import TuringError, counted, some
 from turing_jax.grouping import limit
 
 _SURVEYED = 200  # training pictures, which decide the model's size and channels
@@ -121,8 +121,9 @@ class Listing:
             counts = Counter(entry.label for entry in entries)
             classes = [f"{name} {count}" for name, count in counts.items() if name is not None]
             title = role if len(self.splits) > 1 else "all"
-            lines.append(f"  {title}: {len(entries)} pictures; {some(classes, 30) or 'no labels'}")
-        lines += [f"  discarded: {len(self.discarded)} pictures"] if self.discarded else []
+            count = counted(len(entries), "picture[s]")
+            lines.append(f"  {title}: {count}; {some(classes, 30) or 'no labels'}")
+        lines += [f"  discarded: {len(self.discarded)}"] if self.discarded else []
         lines += [f"  {remark}" for remark in self.remarks]
         if names := [os.path.relpath(path, self.root) for path in self.passed_over]:
             lines.append(f"  passed over, as no pictures: {some(names)}")

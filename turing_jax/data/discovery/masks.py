@@ -12,7 +12,7 @@ import numpy as np
 
 from turing_jax.data.images.preprocess import read_picture
 from turing_jax.data.samples import Samples
-from turing_jax.errors import TuringError, some
+from turing_jax.errors import TuringError, counted, some
 
 PathParts = tuple[str, ...]  # a picture's path below some folder
 
@@ -123,7 +123,7 @@ def _fault(mask: Path | None, size: list[int]) -> str:
     return "" if marked.any() else "has a mask that marks nothing"
 
 
-def with_true_masks(defective: Samples, fate: str = "are left out of the pixel figures") -> Samples:
+def with_true_masks(defective: Samples, fate: str = "left out of the pixel figures") -> Samples:
     """Fill in `masks`, with "" for none. In a set that has masks, each that fails is named."""
     if defective.root is None:
         return defective
@@ -148,7 +148,7 @@ def with_true_masks(defective: Samples, fate: str = "are left out of the pixel f
         return defective
     faults = list(map(_fault, found, defective.sizes.tolist()))
     if named := [f"{name} {f}" for name, f in zip(defective.names, faults, strict=True) if f]:
-        left_out = f"{len(named)} defective pictures {fate}"
+        left_out = counted(len(named), f"defective picture[s] [is|are] {fate}")
         warnings.warn(f"{left_out}: {some(named)}", stacklevel=2)
     pairs = zip(found, faults, strict=True)
     return defective.replace(masks=np.array(["" if fault else str(mask) for mask, fault in pairs]))
