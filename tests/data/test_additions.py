@@ -18,7 +18,7 @@ from turing_jax.data.samples import Images, Samples, Source
 from turing_jax.experiment.stages import WITHOUT_A_BACKBONE
 from turing_jax.heads.scorer import Description
 from turing_jax.kinds import build_scorer
-from turing_jax.report.tables import as_csv
+from turing_jax.runtime.spreadsheets import as_csv
 
 PICTURES = scenes(90)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

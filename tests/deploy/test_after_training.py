@@ -29,7 +29,7 @@ def test_evaluating_gives_the_runs_figures_and_scikit_learns(model, tiny_run):
     assert figures["nll"] == pytest.approx(metrics.log_loss(labels, found.probabilities), abs=1e-4)
     each = metrics.precision_recall_fscore_support(labels, found.prediction)
     for digit, (precision, recall, _, images) in enumerate(zip(*each, strict=True)):
-        expected = {"precision": precision, "recall": recall, "images": images}
+        expected = {"precision": precision, "recall": recall, "images": images, "groups": images}
         flagged = {"flagged": found.flagged[labels == digit].mean()}
         assert figures["classes"][str(digit)] == pytest.approx(expected | flagged)
 
@@ -42,7 +42,7 @@ def test_a_class_that_the_model_lacks_is_named_and_counted_as_unseen(model, run_
     assert figures["classes"]["0"]["recall"] is None
     assert json.loads((tmp_path / "out/metrics.json").read_text()) == figures
     page = (tmp_path / "out/report.html").read_text()
-    assert "&lt;b&gt;owl" in page and "2/0.png" in page
+    assert "&lt;b&gt;owl" in page and "owl/0.png" in page
     with pytest.raises(TuringError, match="holds other results"):
         model.evaluate(folder, output=run_copy)
 

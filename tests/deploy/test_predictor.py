@@ -45,7 +45,7 @@ def test_the_rate_is_picked_at_prediction_time(tiny_run):
     predictor, pixels = turing_jax.load(tiny_run), digits()[0]
     assert 0.01 < predictor.predict(pixels).flagged.mean() < 0.12
     assert 0.2 < predictor.predict(pixels, false_alarm_rate=0.3).flagged.mean() < 0.42
-    with pytest.raises(TuringError, match="hold-out is too small .* needs 999 calibration images"):
+    with pytest.raises(TuringError, match="rate of 0.001 needs 999 calibration images"):
         predictor.predict(pixels, false_alarm_rate=0.001)
 
 

@@ -34,8 +34,8 @@ from turing_jax.data.discovery.files import find_pictures
 from turing_jax.data.images import preprocess
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.report.summary import summary
-from turing_jax.report.tables import as_csv
 from turing_jax.runtime.process import share
+from turing_jax.runtime.spreadsheets import as_csv
 
 NAMES = {0: "<script>alert(1)", 1: "=1+1", 2: "café au lait", 3: "猫 $x^$"}
 
@@ -179,12 +179,12 @@ def test_a_small_colour_set_gets_the_lowest_rate_that_it_can_keep(tmp_path):
     rgba = np.concatenate([pixels[rows].repeat(3, -1), np.full_like(pixels[rows], 255)], -1)
     settings = TINY | {"data.ood": "", "data.shifts": "blur"}
     with pytest.warns(
-        UserWarning, match="9 calibration images or groups are too few .* the rate is 10.0%"
+        UserWarning, match="9 calibration images or groups are too few .* the rate is 10%"
     ):
         model = turing_jax.fit(rgba, labels[rows], settings, workdir=tmp_path)
     figures = json.loads((tmp_path / "metrics.json").read_text())
     assert figures["verdict"]["false_alarm_rate"] == 0.1 and "generated_shifts" in figures["ood"]
-    with pytest.warns(UserWarning, match="the rate is 10.0%"):
+    with pytest.warns(UserWarning, match="the rate is 10%"):
         assert model.predict(noise(5)).flagged.all()
     with pytest.raises(TuringError, match="at least 1/10"):
         model.predict(noise(5), false_alarm_rate=0.05)

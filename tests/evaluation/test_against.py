@@ -68,7 +68,7 @@ def test_it_counts_what_neither_has_seen_and_says_which_is_better(tmp_path):
     assert [row["path"] for row in changed] == [f"row {row}" for row in rows]
     assert "'=cow" in {row["label"] for row in changed}
     page = (tmp_path / "out/report.html").read_text()
-    assert "Wrong before, and right now" in page and "<b>ee" not in page
+    assert "Only this model is right" in page and "<b>ee" not in page
     reverse = old.evaluate(*given, against=new)
     assert reverse["against"]["difference"] == -found["difference"]
     assert "This model is worse" in summary(reverse)

@@ -162,7 +162,7 @@ def test_a_row_of_zeros_is_named_and_moves_nothing(model):
     x, labels = blobs(150, 3)
     x[17] = 0
     for make in (fit_features, model.calibrate):
-        with pytest.warns(UserWarning, match="lie far from all the others.*row 17"):
+        with pytest.warns(UserWarning, match="lies far from all the others.*row 17"):
             assert make(x, labels).predict(STRAYS).flagged.mean() > 0.95
 
 
@@ -187,8 +187,7 @@ def test_a_broken_promise_is_said_in_words(model):
     )
     said = summary(figures)
     assert f"unknown class, among the accepted: {wrong.mean():.1%} of {len(wrong)}" in said
-    assert f"{(~known).sum()} images of unknown classes were accepted too" in said
-    assert f"With them, {wrong.mean():.1%} are wrong" in said
+    assert f"wrong: {wrong.sum()} of {len(wrong)} ({(~known).sum()} of unknown classes)" in said
     assert "BROKEN: ordinary images flagged in the class 2: 100.0%" in said
     assert "flagged in the class 0" not in said
 

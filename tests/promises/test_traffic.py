@@ -19,7 +19,7 @@ from turing_jax.data.classes import NONE_OF_THESE
 from turing_jax.data.images.decode import FileBytes
 from turing_jax.heads import regression
 from turing_jax.report.summary import summary
-from turing_jax.report.tables import as_csv
+from turing_jax.runtime.spreadsheets import as_csv
 from turing_jax.serve.inbox import Inbox
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -85,15 +85,18 @@ def test_during_drift_only_clearly_familiar_pictures_are_accepted(tiny_run, tmp_
     alone = model.predict(pixels[:150], error_rate=0.05)
     careful = (alone.decision == "accept") & (alone.p_value > 0.3)
     assert 0 < careful.sum() < np.sum(alone.decision == "accept")
-    with pytest.warns(UserWarning, match="only clearly familiar"):
+    with pytest.warns(UserWarning, match="accept only those whose p_value is above 0.3"):
         together = model.predict(pixels, error_rate=0.05)
-    assert ((together.decision == "accept")[:150] == careful).all()
+    np.testing.assert_array_equal(together.decision[:150], alone.decision)
     np.testing.assert_array_equal(together.p_value[:150], alone.p_value)
     np.save(tmp_path / "x.npy", pixels)
     flags = f"--model={tiny_run}", "--error-rate=0.05", "--format=csv", "--batch-size=1"
     result = command(TURING, "predict", *flags, tmp_path / "x.npy")
     decisions = [row["decision"] for row in csv.DictReader(io.StringIO(result.stdout))]
-    assert decisions == together.decision.tolist() and "only clearly familiar" in result.stderr
+    assert (
+        decisions == [*np.where(careful, "accept", "review"), *["review"] * 70]
+        and "only clearly familiar" in result.stderr
+    )
     assert f"{careful.sum() / 220:.1%} accepted" in result.stderr
     with serving(model, rates=(None, 0.05, None, None)) as client:
         forms = (

@@ -68,7 +68,7 @@ def test_a_first_printout_is_plain_and_its_commands_run(small_vit, here, capsys,
     turing_jax.fit(pets, None, small_vit, config="photos", workdir="my run")
     said = summary(json.loads((here / "my run/metrics.json").read_text()), "my run")
     assert said.startswith("How often is it right?") and "There is no test set" in said
-    assert not re.search(r"fused|msp|exit1|block\d|\b1 images|test \d", said)
+    assert not re.search(r"\bfused|msp|exit1|block\d|\b1 images|test \d", said)
     flags = feed_back(said, capsys)
     assert flags == feed_back(text := text_of(here / "my run"), capsys)
     assert ("--error-rate=0.05" in flags) == (each == 60) and not re.search(r"block\d", text)

@@ -105,7 +105,7 @@ def test_any_other_call_is_shown_a_working_one(client, call):
 @pytest.mark.parametrize(
     ("query", "words"),
     [
-        ("false_alarm_rate=1e-9", "too small"),
+        ("false_alarm_rate=1e-9", "calibration images"),
         ("false_alarm_rate=1e999999999", "below 1"),
         ("false_alarm_rate=1e-320", "no share"),
         ("error_rate=1e-9", "needs at least"),

@@ -164,7 +164,8 @@ def acceptance(
     for excused in range(seen, 1000):
         if (needed := images_needed(excused, error_rate)) * seen <= excused * size:
             total = math.ceil(count * needed / size)
-            told += f"; about {float(f'{total:.2g}'):,.0f} images like these {count} would do, and {advice}"
+            about = float(f"{total:.2g}")
+            told += f"; about {about:,.0f} images like these {count} would do, and {advice}"
             break
     return Acceptance(-math.inf, f"an error rate of {error_rate:g} {told}", needed=total)
 

@@ -14,10 +14,9 @@ _STANDARD_ERRORS = 3.0
 _LEAST_SHIFT = 0.4  # in standard deviations of the evidence
 
 CLEARLY_FAMILIAR = 0.3  # the p-value above which a picture is still accepted during drift
-CAUTION = (
-    "because of drift, the error rate is not proven for these images, and only clearly familiar "
-    f"ones (p_value above {CLEARLY_FAMILIAR}) are accepted"
-)
+_UNPROVEN = "because of drift, the error rate is not proven for these images"
+CAUTION = f"{_UNPROVEN}; only clearly familiar ones are accepted (p_value > {CLEARLY_FAMILIAR})"
+ADVICE = f"{_UNPROVEN}; accept only those whose p_value is above {CLEARLY_FAMILIAR}"
 
 _MOST_CLASSES = 20
 _IF_ORDINARY = "Look at the flagged images, and if they are ordinary now, run `turing calibrate`"

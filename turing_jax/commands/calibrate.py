@@ -8,9 +8,9 @@ With labels (class folders or a table), its probabilities and guarantees are res
 from pathlib import Path
 
 from turing_jax.errors import TuringError, counted
-from turing_jax.report.tables import as_csv
 from turing_jax.runtime.outputs import may_replace
 from turing_jax.runtime.process import Parser, tune
+from turing_jax.runtime.spreadsheets import as_csv
 from turing_jax.runtime.storage import local_path, write_text
 
 

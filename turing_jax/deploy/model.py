@@ -208,7 +208,7 @@ class Model(ModelState):
     ) -> prediction.Prediction:
         """Judge an array (N, H, W[, C]), or a list of arrays, pictures, paths and files' bytes.
 
-        If they show drift as a whole, `error_rate` accepts only the clearly familiar ones.
+        Each is judged by itself. With `error_rate`, it warns if they show drift as a whole.
         """
         rates = {"error_rate": error_rate, "coverage": coverage, "miss_rate": miss_rate}
         more = {"explain": explain, "maps": maps, "embed": embed}
@@ -217,8 +217,7 @@ class Model(ModelState):
             summary = self.batch_summary(false_alarm_rate)
             summary.add(summary.tally(found))
             if summary.drifted():
-                warnings.warn(drift.CAUTION, stacklevel=2)
-                return replace(found, decision=drift.cautious(found.decision, found.p_value))
+                warnings.warn(drift.ADVICE, stacklevel=2)
         return found
 
     def batch_summary(self, false_alarm_rate: float | None) -> drift.BatchSummary:
@@ -246,7 +245,7 @@ class Model(ModelState):
         maps: bool = False,
         embed: bool = False,
     ) -> Iterator[prediction.Prediction]:
-        """Like `predict`, but a few hundred at a time, and so with no regard to drift."""
+        """Like `predict`, but a few hundred at a time. A bad rate is refused at once."""
         limits = self.limits(false_alarm_rate, error_rate, coverage, miss_rate)
         names = self.verdict_outputs(explain, maps) + ("features",) * embed
 

@@ -33,7 +33,7 @@ _ASSUMED_ACCURACY = 0.9  # of a model that was calibrated without labels
 _LEAST_SKILL, _LEAST_SURENESS = 0.45, 0.75  # as shares of the usual lead over guessing
 _THE_RULE_ABOVE, _COLLAPSED_AT = 0.7, 0.9  # one class's share, before and now
 _UTTERLY_FOREIGN = 10.0  # the median of the heads' evidence, in standard deviations
-_ADVICE = "calibrating does not mend that; label images like these, and train with --add"
+_ADVICE = "calibrating does not mend that; label images like these, and train on them"
 
 
 def _fell(before: np.ndarray, after: np.ndarray) -> bool:

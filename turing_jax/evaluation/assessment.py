@@ -18,9 +18,9 @@ from turing_jax.evaluation.compare_models import Rival, check_comparable, compar
 from turing_jax.evaluation.evaluate import Evaluator, evaluate
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.report.pictures import Change
-from turing_jax.report.tables import as_csv
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.outputs import check_results, results_in
+from turing_jax.runtime.spreadsheets import as_csv
 from turing_jax.runtime.storage import write_json, write_text
 from turing_jax.serialization.saved_model import ModelState
 

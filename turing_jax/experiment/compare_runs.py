@@ -13,8 +13,9 @@ from turing_jax.experiment.provenance import code_digest
 from turing_jax.experiment.run_folder import RunFolder, read_run
 from turing_jax.report import comparison
 from turing_jax.report.comparison import bar_plots
-from turing_jax.report.tables import as_csv, as_latex, as_markdown, as_text
+from turing_jax.report.tables import as_latex, as_markdown, as_text
 from turing_jax.runtime.outputs import results_in
+from turing_jax.runtime.spreadsheets import as_csv
 from turing_jax.runtime.storage import read_json, write_text
 from turing_jax.serialization.saved_model import load_state
 

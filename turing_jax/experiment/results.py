@@ -24,8 +24,8 @@ from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.heads.scorer import Encode, Scored
 from turing_jax.report.page import render_page
 from turing_jax.report.pictures import Doubtful
-from turing_jax.report.tables import as_csv
 from turing_jax.runtime.devices import local_mesh
+from turing_jax.runtime.spreadsheets import as_csv
 from turing_jax.runtime.storage import from_here, local_path, write_json, write_text
 from turing_jax.runtime.tables import in_pieces, selected
 from turing_jax.serialization.saved_model import ModelState, load_state

@@ -131,7 +131,7 @@ def promise_table(metrics: Metrics) -> Table:
             p["status"].replace("broken", "BROKEN"),
         ]
         for p in sorted(
-            metrics["promises"], key=lambda p: (p["status"] != "broken", bool(p["class"]))
+            metrics["promises"], key=lambda p: (p["status"] != "broken", p["class"] is not None)
         )
     ]
     return [["rate", "class", "at most", "measured", "of", "result"], *rows]

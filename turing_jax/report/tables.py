@@ -1,12 +1,10 @@
-"""Tables as aligned columns, Markdown, CSV or LaTeX, and the figures that `compare` tabulates.
+"""Tables as aligned columns, Markdown or LaTeX, and the figures that `compare` tabulates.
 
 Users' text stays text in each.
 """
 
-import csv
-import io
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from turing_jax.runtime.process import printable
 
@@ -49,16 +47,6 @@ class Best(str):
     """A cell that is marked: with a star as text, and in bold elsewhere."""
 
 
-def spreadsheet_text(text: str) -> str:
-    """An apostrophe stops a spreadsheet from running text as a formula.
-
-    One that splits at semicolons or tabs starts a new cell there, and ignores our quotes.
-    """
-    text = re.sub(r"""([;\t])(?=[\s"]*[=+@-])""", r"\1'", text)
-    starts = text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r")
-    return f"'{text}" if starts else text
-
-
 def as_text(table: Table) -> str:
     rows = [[printable(cell) + "*" * isinstance(cell, Best) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -86,13 +74,3 @@ def as_latex(table: Table) -> str:
     return "\n".join(
         [start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", "\\end{tabular}\n"]
     )
-
-
-def as_csv(table: list[list[Any]]) -> str:
-    def line(row: list[str | float]) -> str:
-        # The writer quotes a carriage return only if its own line ending has one.
-        file = io.StringIO()
-        csv.writer(file).writerow(spreadsheet_text(c) if isinstance(c, str) else c for c in row)
-        return file.getvalue().removesuffix("\r\n") + "\n"
-
-    return "".join(map(line, table))

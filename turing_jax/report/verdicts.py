@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from turing_jax.errors import TuringError, missing_extra
-from turing_jax.report.tables import as_csv, as_text
+from turing_jax.report.tables import as_text
 from turing_jax.runtime.process import printable
+from turing_jax.runtime.spreadsheets import as_csv
 
 COLUMNS = ("path", "prediction", "confidence", "uncertainty", "p_value", "flagged", "error")
 _KNOWN_WITHOUT_A_SCORE = ("path", "flagged", "error", "reason", "decision")

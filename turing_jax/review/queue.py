@@ -15,7 +15,7 @@ from turing_jax.calibration.drift import plain_reason
 from turing_jax.calibration.verdict import MAP, PRODUCT, Thresholds
 from turing_jax.data.cache import stamp
 from turing_jax.data.discovery.manifest import Entry, files_in
-from turing_jax.data.discovery.reviews import SAMPLE_FOLDER, as_typed, key_of
+from turing_jax.data.discovery.reviews import SAMPLE_FOLDER, key_of
 from turing_jax.data.discovery.tables import table_rows
 from turing_jax.data.images.decode import FileBytes, file_and_frame, file_of, open_file
 from turing_jax.data.readers import Pictures
@@ -28,6 +28,7 @@ from turing_jax.heads.scorer import NEAREST
 from turing_jax.posthoc.neighbours import unit
 from turing_jax.report.verdicts import columns_of, rows_of
 from turing_jax.runtime.devices import local_mesh
+from turing_jax.runtime.spreadsheets import as_typed
 from turing_jax.runtime.storage import local_path, read_json, sha256
 
 NO_BLOCK = -1

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from turing_jax.data.discovery import reviews
 from turing_jax.data.discovery.reviews import COLUMNS, SAMPLED, VERSION, Row, decision_of
 from turing_jax.errors import TuringError
-from turing_jax.report.tables import as_csv
+from turing_jax.runtime.spreadsheets import as_csv
 from turing_jax.runtime.storage import digest, flush_folder, write_text
 
 _SCHEMA = """

@@ -13,6 +13,7 @@ from turing_jax.data.discovery.manifest import Entry, Listing
 from turing_jax.data.discovery.tables import check_length, first_rows, plain_heading, table_rows
 from turing_jax.data.images.decode import file_and_frame
 from turing_jax.errors import TuringError, some
+from turing_jax.runtime.spreadsheets import as_typed
 from turing_jax.runtime.storage import sha256
 
 COLUMNS = ("path", "label", "decision", "sha256")
@@ -23,11 +24,6 @@ RECHECKED = "rechecked"  # true where a doubted label was looked at again
 VERSION = "review_version"
 
 Row = dict[str, str]
-
-
-def as_typed(cell: str) -> str:
-    """Without the apostrophes that keep a spreadsheet from running text as a formula."""
-    return re.sub(r"""(^|[;\t])'(?=[\s"]*[=+@-]|[\t\r])""", r"\1", cell)
 
 
 def is_true(cell: str) -> bool:
