@@ -3,7 +3,7 @@
 turing export --model=runs/pets --output=pets.onnx
 """
 
-from turing_jax.runtime.process import Parser
+from turing_jax.runtime.process import Parser, share_the_gpu
 
 
 def main(arguments: list[str]) -> None:
@@ -27,6 +27,7 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_rates()
     flags = parser.parse_args(arguments)
+    share_the_gpu()
     from turing_jax.deploy.model import load
     from turing_jax.export.inputs import graph_input
 

@@ -72,7 +72,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         metavar="ADDRESS",
         help="of a running cluster, or auto (default: $RAY_ADDRESS, or else start a local one)",
     )
-    spread.add_argument("--workers", type=int, help="default: one for each GPU, or else each CPU")
+    spread.add_argument(
+        "--workers", type=int, help="default: one for each GPU or TPU chip, or else each CPU"
+    )
     flags = parser.parse_intermixed_args(arguments)
     flags.output = flags.output and local_path(flags.output)
     flags.format = flags.format or (flags.output.suffix.lower()[1:] if flags.output else "table")

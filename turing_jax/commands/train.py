@@ -10,7 +10,17 @@ that were added before. Any setting is changed with --config.NAME=VALUE; --print
 import argparse
 from pathlib import Path
 
-from turing_jax.config import READING, base_config, flatten, joined_sources, load_config, override
+from turing_jax.config import (
+    PATCHES,
+    PRETRAINED,
+    READING,
+    SOLVED,
+    base_config,
+    flatten,
+    joined_sources,
+    load_config,
+    override,
+)
 from turing_jax.runtime.process import Parser, import_tensorboard_alone, note, tune
 from turing_jax.runtime.storage import local_path, read_json
 
@@ -106,7 +116,7 @@ def start(flags: argparse.Namespace, settings: dict[str, str]) -> None:
     if flags.print_config:
         print("\n".join(f"{name}={value}" for name, value in flatten(config).items()))
         return
-    tune(device_per_core=True)
+    tune(device_per_core=True, whole_gpu=config.method not in (SOLVED, PATCHES, PRETRAINED))
     import_tensorboard_alone()
     from turing_jax.runtime.devices import is_writer, join, require_accelerator
 

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from turing_jax.data.images.decode import FileBytes
 from turing_jax.data.images.preprocess import Preprocessing
 from turing_jax.data.samples import Images, Samples, Source
 from turing_jax.errors import TuringError
-from turing_jax.runtime.process import note
+from turing_jax.runtime.devices import on_cpu
+from turing_jax.runtime.process import note, one_ahead
 from turing_jax.runtime.storage import local_path
 
 _SMALLEST_SKETCHED = 16  # pixels a side; smaller pictures are too often alike
@@ -99,10 +100,10 @@ class Pictures(Preprocessing, Reader):
         return Samples(Images(pixels), names=names, sizes=sizes, errors=np.array(errors, str))
 
     def stream(self, given: Any, size: int) -> Iterator[Samples]:
+        """Beside an accelerator the cores are free, and decode the next chunk meanwhile."""
         remaining = self.inputs(given)
-        yield self._decoded(list(islice(remaining, size)))
-        while chunk := list(islice(remaining, size)):
-            yield self._decoded(chunk)
+        first, later = list(islice(remaining, size)), iter(lambda: [*islice(remaining, size)], [])
+        yield from (map if on_cpu() else one_ahead)(self._decoded, chain([first], later))
 
     def _whole(self, given: Any, role: str, hints: Hints) -> Samples | None:
         if is_path(given) and role and is_listed(str(given)):

@@ -10,6 +10,8 @@ import pickle
 import secrets
 import warnings
 from collections.abc import Iterator
+from importlib import metadata
+from importlib.util import find_spec
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -29,7 +31,7 @@ _RETRIES = 3
 class Workers(NamedTuple):
     number: int
     cpus: int  # of each
-    gpus: int
+    device: str  # Ray's name of the accelerator that each gets one of, or ""
 
 
 def _private() -> dict[str, str]:
@@ -57,21 +59,27 @@ def _start(address: str) -> None:
         ray.init(LOCAL, num_cpus=usable_cores(), include_dashboard=False, **quiet)
 
 
-def _workers(wanted: int | None) -> Workers:
-    """One for each GPU, or else for each CPU. More than fit would wait for ever."""
-    import ray
+def usable_devices() -> list[str]:
+    """Those that this environment's JAX has a plugin for. The workers' is taken to be the same."""
+    plugins = {each.name for each in metadata.entry_points(group="jax_plugins")}
+    gpu = any(name.startswith("xla_cuda") for name in plugins)
+    return ["GPU"] * gpu + ["TPU"] * bool(find_spec("libtpu"))
 
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus = int(any(node.get("GPU") for node in nodes))
-    cpus = [int(n.get("CPU", 0)) for n in nodes if n.get("GPU", 0) >= gpus and n.get("CPU", 0) >= 1]
-    room = min(sum(cpus), int(sum(node.get("GPU", 0) for node in nodes))) if gpus else sum(cpus)
-    number = wanted or max(1, room)
-    if number > room:
+
+def workers_for(nodes: list[dict[str, float]], devices: list[str], wanted: int | None) -> Workers:
+    """One for each accelerator, or else for each CPU. More than fit would wait for ever."""
+    device = next((name for name in devices if any(node.get(name) for node in nodes)), "")
+    cpus = [int(node.get("CPU", 0)) for node in nodes]
+    places = [int(node.get(device or "CPU", 0)) for node in nodes]
+
+    def room(each: int) -> int:
+        return sum(min(count // each, most) for count, most in zip(cpus, places, strict=True))
+
+    if (number := wanted or max(1, room(1))) > room(1):
         raise TuringError(
-            f"the Ray cluster has room for {room} workers, not {number}; lower --workers"
+            f"the Ray cluster has room for {room(1)} workers, not {number}; lower --workers"
         )
-    fitting = (each for each in range(max(cpus), 0, -1) if sum(n // each for n in cpus) >= number)
-    return Workers(number, 1 if gpus and len(cpus) > 1 else next(fitting), gpus)
+    return Workers(number, next(n for n in range(max(cpus), 0, -1) if room(n) >= number), device)
 
 
 @contextlib.contextmanager
@@ -85,7 +93,8 @@ def cluster(address: str, workers: int | None) -> Iterator[Workers]:
         raise TuringError(missing_extra("--ray", "ray")) from error
     try:
         _start(address)
-        yield _workers(workers)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        yield workers_for(nodes, usable_devices(), workers)
     except (ray.exceptions.RayError, ConnectionError) as error:
         if isinstance(error, BrokenPipeError):
             raise
@@ -108,11 +117,13 @@ def _contents(block: Any) -> list[Any]:
 class _Worker:
     """It gets the model as bytes, since JAX must be tuned before it first computes."""
 
-    def __init__(self, model: list[Any], cpus: int, folder: str, options: dict[str, Any]) -> None:
+    def __init__(
+        self, model: list[Any], workers: Workers, folder: str, options: dict[str, Any]
+    ) -> None:
         import ray
 
-        os.environ["NPROC"] = str(cpus)
-        tune(device_per_core=True)
+        os.environ["NPROC"] = str(workers.cpus)
+        tune(device_per_core=True, cpu_only=not workers.device)
         warnings.simplefilter("ignore")  # the command has given them once
         with contextlib.suppress(OSError):
             os.chdir(folder)
@@ -148,9 +159,10 @@ def stream_on_ray(
         _Worker,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=min(workers.number, len(blocks))),
-        fn_constructor_args=([stored], workers.cpus, os.getcwd(), options),
+        fn_constructor_args=([stored], workers, os.getcwd(), options),
         num_cpus=workers.cpus,
-        num_gpus=workers.gpus,
+        num_gpus=int(workers.device == "GPU"),
+        resources={"TPU": 1} if workers.device == "TPU" else {},
         max_task_retries=_RETRIES,
     )
     for block in judged.iter_batches(batch_size=None, batch_format="pyarrow"):

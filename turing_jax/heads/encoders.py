@@ -33,6 +33,7 @@ from turing_jax.runtime.tables import empty_table
 _EXITS = 4  # evenly spaced, unless exits.positions names others
 # More would no longer fit a core's cache.
 _PIXELS_PER_CORE = 2 * 224**2
+_PIXELS_PER_ACCELERATOR = 32 * 448**2  # 32,768 tokens, for which XLA plans about 2 GB
 
 _SLACK = 1.1  # a picture with a few patches more than a tile stays whole
 
@@ -71,8 +72,10 @@ class FrozenBackbone(Encoder):
         load_weights(config, [self.backbone])
 
     def batch_size(self, wanted: int) -> int:
-        each = max(2, _PIXELS_PER_CORE // math.prod(self.shape[:2]))
-        return min(wanted, each * max(2, local_mesh().size)) if on_cpu() else wanted
+        pixels, devices = math.prod(self.shape[:2]), local_mesh().size
+        if on_cpu():
+            return min(wanted, max(2, _PIXELS_PER_CORE // pixels) * max(2, devices))
+        return min(wanted, max(1, _PIXELS_PER_ACCELERATOR // pixels) * devices)
 
     def for_samples(self, batch_size: int, owner: Path | None = None) -> Encode:
         run = BatchedForward(self, ["embedding"], self.batch_size(batch_size), local_mesh())
@@ -217,7 +220,7 @@ class PatchTokens(FrozenBackbone):
         return {"embedding": jnp.concatenate([whole, grid.reshape(batch, -1)], axis=1)}
 
     def batch_size(self, wanted: int) -> int:
-        return min(wanted, local_mesh().size) if on_cpu() else wanted
+        return min(wanted, local_mesh().size) if on_cpu() else super().batch_size(wanted)
 
     def for_samples(self, batch_size: int, owner: Path | None = None) -> Encode:
         """Tokens take megabytes for each picture, so they go to a temporary file and no cache."""

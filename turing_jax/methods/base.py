@@ -17,7 +17,7 @@ from turing_jax.models.convolution import Maps
 from turing_jax.models.gp import GaussianProcess, HeadOutput, Logits
 from turing_jax.models.state import set_mode, stored_as
 from turing_jax.posthoc import scores
-from turing_jax.runtime.devices import on_cpu
+from turing_jax.runtime.devices import in_bfloat16, on_cpu
 
 Labels = Int[Array, " batch"]
 
@@ -97,7 +97,8 @@ class Method(nnx.Module):
 
     def embed(self, x: Maps) -> tuple[dict[str, Maps], Array]:
         """Return the backbone's stages, and the last one pooled, in float32."""
-        dtype = self.dtype if self.dtype != "auto" else "float32" if on_cpu() else "bfloat16"
+        narrow = in_bfloat16(self.dtype) and not (on_cpu() and self.dtype == "auto")
+        dtype = "bfloat16" if narrow else "float32"
         stages = {name: as_map(stage) for name, stage in self.backbone(x.astype(dtype)).items()}
         return stages, self.pool(stages[self.stage_names[-1]]).reshape(x.shape[0], -1)
 

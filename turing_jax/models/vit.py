@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from turing_jax.models.convolution import Maps
 from turing_jax.models.layers import Linear, along_channels, uniform_weights
 from turing_jax.models.state import Fixed, Preparable, stored_as
-from turing_jax.runtime.devices import for_large_products, in_bfloat16, on_cpu
+from turing_jax.runtime.devices import for_large_products, fuses_attention, in_bfloat16, on_cpu
 
 Tokens = Float[Array, "batch tokens width"]  # the class token, then the patches row by row
 
@@ -76,6 +76,19 @@ def _vit_attention(query: Array, key: Array, value: Array, narrow: bool) -> Arra
     return _product("...qk,...kd->...qd", odds, value, narrow) / total
 
 
+def _attended(parts: list[Array], narrow: bool, at_once: bool) -> Array:
+    """The queries, keys and values, and the result, are each (batch, tokens, heads, dims)."""
+    if narrow and fuses_attention():  # It never stores the weights, whose number is tokens squared.
+        query, key, value = (part.astype(jnp.bfloat16) for part in parts)
+        fused = jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+        return fused.astype(parts[0].dtype)
+    by_head = [part.transpose(2, 0, 1, 3) for part in parts]
+    attend = partial(_vit_attention, narrow=narrow)
+    # One head's weights stay in a core's cache.
+    mixed = attend(*by_head) if at_once else lax.map(lambda head: attend(*head), by_head)
+    return mixed.transpose(1, 2, 0, 3)
+
+
 def _gelu(x: Array, layout: Layout) -> Array:
     if layout.tanh_gelu:
         return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
@@ -92,11 +105,9 @@ def _block(layers: Mapping[str, Any], tokens: Tokens, layout: Layout) -> Tokens:
     whole = len(parts) == 1
     if whole:
         parts = [parts[0][:, start : start + width] for start in (0, width, 2 * width)]
-    by_head = [part.reshape(batch, count, heads, -1).transpose(2, 0, 1, 3) for part in parts]
-    attend = partial(_vit_attention, narrow=layers["mix"][0].dtype == jnp.bfloat16)
-    # One head's weights stay in a core's cache.
-    mixed = attend(*by_head) if whole else lax.map(lambda head: attend(*head), by_head)
-    x = x + _linear(mixed.transpose(1, 2, 0, 3).reshape(x.shape), *layers["mix"])
+    parts = [part.reshape(batch, count, heads, -1) for part in parts]
+    mixed = _attended(parts, layers["mix"][0].dtype == jnp.bfloat16, whole)
+    x = x + _linear(mixed.reshape(x.shape), *layers["mix"])
     normalised = _vit_norm(x, layers["after"], layout.epsilon)
     for widen, narrow in zip(layers["widen"], layers["narrow"], strict=True):
         x = x + _linear(_gelu(_linear(normalised, *widen), layout), *narrow)

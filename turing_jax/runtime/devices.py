@@ -127,16 +127,24 @@ def instructions() -> tuple[str, ...]:
     )
 
 
+def cuda_capability() -> float:
+    """0 on any other device. AMD's is a name, such as gfx90a."""
+    stated = "" if on_cpu() else getattr(jax.devices()[0], "compute_capability", "")
+    return float(stated) if re.fullmatch(r"\d+\.\d+", stated) else 0
+
+
 def in_bfloat16(dtype: str) -> bool:
     """Resolve the setting `model.dtype` for a frozen backbone's products."""
     if dtype != "auto":
         return dtype == "bfloat16"
     if on_cpu():
         return any(name in _BFLOAT16 for name in instructions())
-    device = jax.devices()[0]
-    if "NVIDIA" in device.device_kind or "Tesla" in device.device_kind:
-        return float(device.compute_capability) >= _FIRST_CUDA_WITH_BFLOAT16
-    return True
+    return not 0 < cuda_capability() < _FIRST_CUDA_WITH_BFLOAT16
+
+
+def fuses_attention() -> bool:
+    """cuDNN's kernel needs what bfloat16 does."""
+    return cuda_capability() >= _FIRST_CUDA_WITH_BFLOAT16
 
 
 def for_large_products(bfloat16: bool) -> dict[str, Any]:
@@ -195,7 +203,7 @@ def _check_gpus_meet() -> None:
 
 
 def require_accelerator() -> None:
-    advice = "check the driver, and install the extra cuda12 or tpu"
+    advice = "check the driver, and install the extra cuda12, cuda13 or tpu"
     try:
         backend = jax.default_backend()
     except RuntimeError as error:

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import gc
 import importlib
+import itertools
 import math
 import mmap
 import os
@@ -19,7 +20,8 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,6 +37,12 @@ _TOLERATED_BYTES = 2**24
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's, under cgroup v2
 _MOST_CPU_DEVICES, _LEAST_SHARE = 4, 1e-9  # each device holds its own copy of the weights
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_DEVICE_FAULTS = {
+    "Unable to initialize backend": "the accelerator is taken, or cannot start ({}); stop what "
+    "holds it, or run this command on the CPU, with JAX_PLATFORMS=cpu",
+    "RESOURCE_EXHAUSTED": "the device's memory is full ({}); stop what else uses it, or lower the "
+    "batch size",
+}
 
 RATES = {
     "false_alarm_rate": "the share of ordinary images that may be flagged (default: 0.05, or the "
@@ -207,9 +215,16 @@ def usable_cores() -> int:
     return cores
 
 
-def tune(*, device_per_core: bool, cpu_only: bool = False) -> None:
+def share_the_gpu() -> None:
+    """Left alone, JAX takes three quarters of its memory, and a second command finds none."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def tune(*, device_per_core: bool, cpu_only: bool = False, whole_gpu: bool = False) -> None:
     """Call before JAX first computes. The user's own JAX settings win."""
     keep_freed_memory()
+    if not whole_gpu:
+        share_the_gpu()
     import jax
 
     if cpu_only:  # so that the accelerators stay free for other processes
@@ -242,6 +257,14 @@ def import_tensorboard_alone() -> None:
             importlib.import_module("tensorboardX")
         finally:
             del sys.modules["torch"]
+
+
+def one_ahead(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """Like `map`, but a thread works on the next item while the last result is used."""
+    with ThreadPoolExecutor(1) as thread:
+        submitted = (thread.submit(work, item) for item in items)
+        for future, _next in itertools.pairwise(itertools.chain(submitted, [None])):
+            yield future.result()  # type: ignore[union-attr]
 
 
 def note(text: str) -> None:
@@ -278,8 +301,11 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
     try:
         try:
             status = command() or 0
-        except Exception:
+        except Exception as error:
             stop_if_signalled()  # an interrupted import, for one, ends in another error
+            for words, cause in _DEVICE_FAULTS.items():
+                if not isinstance(error, TuringError) and words in str(error):
+                    raise TuringError(cause.format(str(error).splitlines()[0])) from error
             raise
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough; Python must not flush to it again.

@@ -1,7 +1,6 @@
 """Which images each step sees, how they reach the devices, and how they are augmented there."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
@@ -15,6 +14,7 @@ from turing_jax.config import Config
 from turing_jax.data.samples import Images
 from turing_jax.models.layers import normalise
 from turing_jax.runtime.devices import BATCH_AXIS, on_cpu, replicate, shard_rows
+from turing_jax.runtime.process import one_ahead
 
 _MOST_RESIDENT_BYTES = 2**30
 _MOST_BYTES_PER_DISPATCH = 2**26
@@ -81,17 +81,8 @@ class Feed:
 
     def blocks(self, first_step: int) -> Iterator[tuple[jax.Array, jax.Array]]:
         """Yield images and labels of shape (steps, batch, ...), reading one block ahead."""
-        dispatches = self._dispatches(first_step)
-        if self._resident or first_step >= self.total_steps:
-            # Every process must launch device programs in one order, so no thread may launch any.
-            yield from map(self._load, dispatches)
-            return
-        with ThreadPoolExecutor(1) as reader:
-            pending = reader.submit(self._load, next(dispatches))
-            for steps in dispatches:
-                block, pending = pending.result(), reader.submit(self._load, steps)
-                yield block
-            yield pending.result()
+        # Every process must launch device programs in one order, so no thread may launch any.
+        yield from (map if self._resident else one_ahead)(self._load, self._dispatches(first_step))
 
 
 @dataclass(frozen=True)
