@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,12 +28,13 @@ from turing_jax.runtime.process import Parser, run_command
 # errors that were measured. bfloat16 turns a step, but hardly changes its length.
 STEP_LIMITS = {"float32": 0.02, "bfloat16": 0.35}
 LENGTH_LIMIT, SCORE_LIMIT, RESUME_LIMIT = 0.05, 0.01, 0.02
+VERDICT_LIMIT = 0.1
 SOLVED_LIMITS = {"float32": SCORE_LIMIT, "bfloat16": 0.05}
 
 Check = tuple[str, agreement.Arrays, agreement.Arrays, float]
 
 
-def _process(**variables: str) -> ProcessPoolExecutor:
+def process(**variables: str) -> ProcessPoolExecutor:
     """JAX chooses its platform once, and only one process at a time can hold a TPU."""
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     before = os.environ.copy()
@@ -74,13 +76,34 @@ def _checks(
     yield "saved and resumed, against undisturbed", cut.result(), whole.result(), RESUME_LIMIT
 
 
+def verdict_checks(device: Any, cpu: Any, weights: str, folder: Path) -> Iterator[Check]:
+    """Models that are fitted on the CPU, and judge on both, each in its own precision."""
+    for recipe in ("photos", "inspect"):
+        cpu.submit(agreement.fit_recipe, recipe, weights, folder / recipe).result()
+        ours, theirs = [each.submit(agreement.verdicts, folder / recipe) for each in (device, cpu)]
+        yield f"the verdicts of {recipe}", ours.result(), theirs.result(), VERDICT_LIMIT
+
+
+def outcome(check: Check) -> str:
+    title, found, expected, limit = check
+    error = largest_error(found, expected)
+    return (
+        f"{'ok    ' if error <= limit else 'FAILED'} {title}: off by {error:.1e}, limit {limit:g}"
+    )
+
+
 def largest_error(found: agreement.Arrays, expected: agreement.Arrays) -> float:
     """NaN if anything is."""
     norm = np.linalg.norm
     return float(np.max([norm(found[k] - v) / (norm(v) + 1e-30) for k, v in expected.items()]))
 
 
-def _speed(backbone: str, batch_size: int, rounds: int) -> None:
+def speed(on_cpu: bool) -> list[str]:
+    """Of training, beside PyTorch if that is installed."""
+    (backbone, batch_size, rounds), lines = (
+        ("resnet14", 32, 5) if on_cpu else ("resnet50", 128, 9),
+        [],
+    )
     rivals = {"ours": Worker("benchmarks.ours:training", backbone, batch_size)}
     facts = rivals["ours"].facts
     if importlib.util.find_spec("torch") and "TPU" not in facts["library"]:
@@ -88,10 +111,10 @@ def _speed(backbone: str, batch_size: int, rounds: int) -> None:
         rivals["theirs"] = Worker(*twin)
     for name, seconds in alternate(rivals, rounds).items():
         rate = batch_size * facts["steps"] / np.median(seconds)
-        print(
-            f"{backbone}, batch {batch_size}, {rivals[name].facts['library']}: {rate:.0f} images/s"
-        )
+        library = rivals[name].facts["library"]
+        lines.append(f"{backbone}, batch {batch_size}, {library}: {rate:.0f} images/s")
         rivals[name].finish()
+    return lines
 
 
 def main() -> None:
@@ -102,20 +125,18 @@ def main() -> None:
     flags, failed = parser.parse_args(), 0
     with (
         tempfile.TemporaryDirectory() as folder,
-        _process() as device,
-        _process(JAX_PLATFORMS="cpu") as cpu,
+        process() as device,
+        process(JAX_PLATFORMS="cpu") as cpu,
     ):
         hardware = device.submit(agreement.start, True).result()
         print(f"{hardware}, against {cpu.submit(agreement.start, False).result()}")
         if small := " x cpu" in hardware:
             print("JAX finds no GPU or TPU, so this is only a rehearsal.")
         methods = flags.methods or (["turing"] if small else list(METHODS))
-        for title, found, expected, limit in _checks(device, cpu, methods, Path(folder)):
-            error = largest_error(found, expected)
-            failed += not error <= limit
-            word = "ok    " if error <= limit else "FAILED"
-            print(f"{word} {title}: off by {error:.1e}, limit {limit:g}", flush=True)
-    _speed(*(("resnet14", 32, 5) if small else ("resnet50", 128, 9)))
+        for line in map(outcome, _checks(device, cpu, methods, Path(folder))):
+            failed += line.startswith("FAILED")
+            print(line, flush=True)
+    print(*speed(small), sep="\n")
     if failed:
         raise TuringError(f"{failed} checks failed")
 

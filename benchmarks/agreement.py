@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from sklearn.datasets import load_sample_images
 
 import turing_jax
 from turing_jax import experiment
@@ -102,3 +103,25 @@ def solved_scores(dtype: str) -> Arrays:
     found = BatchedForward(embedder, ["embedding"], 32, local_mesh())(Images(pixels))
     model = turing_jax.fit_features(found["embedding"][:96], np.arange(96) % 3)
     return found | model.scores(found["embedding"][96:])
+
+
+def _crops(count: int, seed: int) -> np.ndarray:
+    """Of two real scenes in turn, so that the row's parity is its class."""
+    scenes, rng = load_sample_images().images, np.random.default_rng(seed)
+    corners = enumerate(rng.integers(0, (200, 400), (count, 2)))
+    return np.array([scenes[at % 2][y : y + 224, x : x + 224] for at, (y, x) in corners])
+
+
+def fit_recipe(recipe: str, weights: str, folder: Path) -> None:
+    settings = {"model.pretrained": weights, "inspect.turns": "no", "inspect.points": 256}
+    pixels, labels = _crops(40, 0), np.arange(40) % 2
+    rows = slice(0, 16, 2) if recipe == "inspect" else slice(None)
+    turing_jax.fit(pixels[rows], labels[rows], settings, config=recipe, workdir=folder)
+
+
+def verdicts(folder: Path) -> Arrays:
+    """Of ordinary pictures, and of some that are upside down, or have a black square."""
+    pixels = _crops(8, 1)
+    pixels[4:6], pixels[6:, 80:120, 80:120] = pixels[4:6, ::-1], 0
+    found = turing_jax.load(folder).predict(pixels)
+    return {"uncertainty": found.uncertainty, "class": 1.0 + found.class_index}

@@ -101,7 +101,7 @@ def in_onnxruntime(count: int, int8: bool) -> Job:
 
     with tempfile.TemporaryDirectory() as folder:
         model, path = _model(), Path(folder) / "model.onnx"
-        export_onnx(model, path, thresholds(model.scorer.verdict, 6), False, False, int8)
+        export_onnx(model, path, thresholds(model.scorer.verdict, 6), int8=int8)
         session = onnxruntime.InferenceSession(path)
     batches = np.split(_noise(count), count // 4)
     calls = {"pixels": lambda: [session.run(None, {"pixels": each}) for each in batches]}

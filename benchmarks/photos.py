@@ -7,8 +7,8 @@ The folder has train/ and test/, with the same six classes. Every picture goes t
 own reader, copy search and fit. Embeddings are cached, so only the first run is slow.
 """
 
+import itertools
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -158,12 +158,14 @@ def _table(title: str, strays: Iterable[str], results: list[dict[str, Any]]) -> 
 
 
 def pairs(bench: Bench) -> Table:
-    results = []
-    for pair in _PAIRS:
-        train, test = (s.select(~np.isin(s.labels, pair)) for s in (bench.train, bench.test))
-        unseen = bench.test.select(np.isin(bench.test.labels, pair))
+    everything, results = joined([bench.train, bench.test]), []
+    for seed, pair in itertools.product(range(_SPLITS), _PAIRS):
+        order = np.random.default_rng(seed).permutation(len(everything.labels))
+        test, train = map(everything.select, np.split(order, [len(bench.test.labels)]))
+        unseen = test.select(np.isin(test.labels, pair))
+        train, test = (each.select(~np.isin(each.labels, pair)) for each in (train, test))
         results.append(_against_plain(bench, train, test, {"unseen": unseen}))
-    return _table("less a pair of classes", ["unseen"], results)
+    return _table(f"less a pair of classes, {_SPLITS} random splits", ["unseen"], results)
 
 
 def rate(bench: Bench) -> Table:
@@ -199,35 +201,6 @@ def guarantees(bench: Bench) -> Table:
         [name, *(f"{f(shares):.1%}" for f in (np.mean, np.min, np.max))]
         for name, shares in zip(names, np.transpose(rows), strict=True)
     ]
-
-
-def reviewed(bench: Bench) -> Table:
-    """Each class is unknown in turn. What the first model flags of 300 photos is added."""
-    everything, results = joined([bench.train, bench.test]), defaultdict(list)
-    for seed in range(12):
-        order, new = np.random.default_rng(seed).permutation(len(everything.labels)), seed % 6
-        test, served, first = map(everything.select, np.split(order, [200, 500]))
-        first = first.select(first.labels != new)
-        both = joined([first, served.select(judged(bench.fit(first)[0], served)["flagged"])])
-        added = np.arange(len(both.labels)) >= len(first.labels)
-        for name, train_only in {
-            "with --add": added,
-            "as if they were ordinary": np.zeros_like(added),
-        }.items():
-            scorer = bench.fit(both, reviewed=added, train_only=train_only)[0]
-            found = judged(scorer, test)
-            decided = thresholds(scorer.verdict, 6, error_rate=0.05, coverage=0.9)(found)
-            wrong, flagged = found["prediction"] != test.labels, decided["flagged"]
-            covered = decided["candidates"][np.arange(len(wrong)), test.labels]
-            accepted = decided["accepted"]
-            shares = flagged, flagged[test.labels == new], accepted, accepted & wrong, covered
-            results[name].append([each.mean() for each in shares])
-    table = [["", "flagged", "of the new class", "accepted", "wrong among those", "covered"]]
-    for name, rows in results.items():
-        means = np.mean(rows, axis=0)
-        means[3] /= means[2] or np.nan
-        table.append([name, *("-" if np.isnan(mean) else f"{mean:.1%}" for mean in means)])
-    return table
 
 
 def changes(bench: Bench) -> Table:
@@ -290,7 +263,7 @@ def cifar10(bench: Bench) -> Table:
 
 
 def main() -> None:
-    parts = pairs, changes, labels, camera, rate, guarantees, reviewed, cifar10
+    parts = pairs, changes, labels, camera, rate, guarantees, cifar10
     sections = {each.__name__: each for each in parts}
     parser = Parser("benchmarks.photos", __doc__)
     parser.add_argument("folder", type=Path)

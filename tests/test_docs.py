@@ -80,7 +80,7 @@ def test_the_examples_of_a_method_and_of_onnx_run(tmp_path, monkeypatch):
     assert "smoothed" in model.scores(digits()[0][:2])
     model.export("plain.onnx")
     assert len(onnxruntime.InferenceSession("plain.onnx").get_outputs()) == 6
-    model.export("pets.onnx", any_size=True)
+    model.export("pets.onnx", probabilities=True)
     Image.fromarray(digits()[0][0, ..., 0]).save("one.jpg", quality=100)
     exec(onnx, names)
     assert names["index"] == digits()[1][0]

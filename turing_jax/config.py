@@ -37,6 +37,7 @@ _FITTING = (
     "gp.ridge",
     "gp.mean_field",
     "exits.combine_last",
+    "exits.vote",
     "exits.first_switch",
     "exits.regression",
     "duq.log_odds",
@@ -72,6 +73,7 @@ _DEFAULTS: dict[str, Any] = {
         "head": "gp",
         "last_head": "gp",
         "combine_last": False,
+        "vote": False,
         "first_switch": True,
         "regression": "plain",
         "loss_weights": "",
@@ -175,7 +177,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         "model.spectral_bound exits.width gp.projection gp.features gp.amplitude gp.length_scale "
         "gp.ridge sngp.projection sngp.features duq.centroid_size duq.length_scale train.epochs "
         "train.learning_rate train.decay posthoc.neighbours posthoc.bank_size eval.batch_size "
-        "eval.shift_images solved.ridge exits.grid",
+        "eval.shift_images solved.ridge",
     ),
     (
         "at least 2",

@@ -60,7 +60,7 @@ def test_predict_and_onnxruntime_agree_with_the_run(root, tmp_path):
         np.mean([f"/{a}/" in b for a, b in zip(found.prediction, found.nearest[:, 0], strict=True)])
         > 0.9
     )
-    model.export(tmp_path / "m.onnx", any_size=True)
+    model.export(tmp_path / "m.onnx", probabilities=True, uint16=True)
     images = np.concatenate([digits()[0][:20], noise(2)])
     ours, session = model.predict(images), onnxruntime.InferenceSession(tmp_path / "m.onnx")
     index, flagged, p = session.run(["prediction", "flagged", "probabilities"], {"pixels": images})

@@ -109,7 +109,7 @@ def test_the_documented_check_notices_a_runtime_of_16_bits(tiny_run, tmp_path, m
 def test_the_documented_snippet_on_a_turned_photo_and_a_grey_model(tiny_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, exif = turing_jax.load(tiny_run), Image.Exif()
-    model.export("pets.onnx", error_rate=0.1, any_size=True)
+    model.export("pets.onnx", error_rate=0.1, probabilities=True)
     exif[0x0112] = 6
     snippet = documented("export.md")[0]
     for image in digits()[0][:6, ..., 0]:

@@ -46,6 +46,15 @@ def test_scripts_pass_shellcheck_and_have_a_dry_run(here):
     assert all(command.endswith(" --accelerator") for command in commands)
 
 
+def test_the_gpu_script_keeps_cuda_13(here):
+    def extra(**variables):
+        return shell("launch/gpu.sh", "--dry-run", **variables).stdout.partition("[cuda")[2][:2]
+
+    assert (extra(), extra(CUDA="13")) == ("12", "13")
+    (here / ".venv/lib/python3.12/site-packages/jax_cuda13_plugin").mkdir(parents=True)
+    assert extra() == "13"
+
+
 def test_slurm_hands_seeds_and_settings_to_the_experiment_and_the_rest_to_sbatch(here):
     flags = "--seeds=4,5", "--partition=gpu", "--set", "model.backbone=resnet18"
     *commands, submit = shell("launch/slurm.sh", "--dry-run", "table5", *flags).stdout.splitlines()

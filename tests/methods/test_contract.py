@@ -121,7 +121,8 @@ def test_every_score_is_higher_on_unseen_digits(run):
         assert auroc > 0.6, name
     linear = {"vim", "fdbd"} if run.kind in ("duq", "photos", "features") else set()
     reshaping = set() if run.kind in ("wide", "members") else RESHAPING
-    assert DETECTORS.keys() - reported.keys() == linear | reshaping
+    of_exits = set() if "turing" in reported else {"exit_distance"}
+    assert DETECTORS.keys() - reported.keys() == linear | reshaping | of_exits
 
 
 def test_scores_and_id_survive_saving_and_loading(run, tmp_path):

@@ -184,6 +184,36 @@ def test_arrays_give_the_scores_that_a_run_gives(tmp_path):
         for images in (train.images[:], digits()[0])
     )
     layer, expected = model.scorer.head.last_layer(), model.scores(digits()[0])
-    for name in DETECTORS:
+    for name in DETECTORS.keys() - {"exit_distance"}:  # a classifier's arrays have no exits
         detector = fit_detector(name, **fitted, **layer, labels=train.labels, bank_size=300)
         np.testing.assert_allclose(detector.score(**new), expected[name], rtol=2e-3, atol=2e-3)
+
+
+def test_exit_distance_gives_its_formula():
+    rng, sizes = np.random.default_rng(0), (5, 9)
+    train, new = (
+        {
+            "exit_features": [rng.random((count, size), np.float32) for size in sizes],
+            "exit_logits": rng.standard_normal((count, 3, 4), np.float32),
+        }
+        for count in (60, 20)
+    )
+    detector = DETECTORS["exit_distance"](Setup(4, 10))
+    detector.add(train | {"sampled": np.ones(60, bool)})
+    found = detector.score(jax.tree.map(np.float32, detector.fitted()), new)
+
+    def log_variance(x, known):
+        x, known = (each / np.linalg.norm(each, axis=-1, keepdims=True) for each in (x, known))
+        return np.log(x @ np.linalg.solve(known.T @ known + 1e-3 * np.eye(len(x)), x))
+
+    def standardised(own, others):
+        return (own - own.mean(0)) / own.std(0), (others - own.mean(0)) / own.std(0)
+
+    pairs = list(zip(train["exit_features"], new["exit_features"], strict=True))
+    own = [[log_variance(x[at], np.delete(x, at, 0)) for at in range(60)] for x, _ in pairs]
+    others = [[log_variance(row, x) for row in y] for x, y in pairs]
+    variances = (each.mean(1) for each in standardised(np.transpose(own), np.transpose(others)))
+    energies = (-np.log(np.exp(each["exit_logits"][:, 1]).sum(1)) for each in (train, new))
+    np.testing.assert_allclose(
+        found, standardised(*variances)[1] + standardised(*energies)[1], atol=1e-3
+    )

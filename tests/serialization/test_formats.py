@@ -23,14 +23,14 @@ from tests.helpers import (
     tiny,
 )
 from turing_jax import TuringError, experiment
-from turing_jax.config import base_config, config_from, flatten, override
+from turing_jax.config import base_config, config_from, flatten, load_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.discovery.manifest import Survey
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.runtime.storage import write_json
 from turing_jax.serialization import spec
 from turing_jax.serialization.legacy.models import completed
-from turing_jax.serialization.legacy.runs import dataset_by_format
+from turing_jax.serialization.legacy.runs import dataset_by_format, with_its_recipe
 from turing_jax.serialization.saved_model import load_state, read_record
 from turing_jax.training.checkpoints import Checkpoints
 
@@ -375,3 +375,16 @@ def test_a_renamed_setting_gets_the_value_that_was_stored(name, tmp_path, monkey
     for folder in (FIXTURES / name / "model", tmp_path):
         config = spec.description_from(read_record(folder)["inference"]).config
         assert config.gp.count == then["features"] != defaults["gp"]["count"]
+
+
+def test_a_run_of_the_earlier_recipe_folder_goes_on_with_its_values(tmp_path):
+    record = read_run(stored("folder_v7_half", tmp_path))[1]
+    then = {"exits.positions": "4,6,8", "exits.grid": 4, "exits.vote": False}
+    then |= {"data.image_size": 128, "train.epochs": 10, "train.batch_size": 32}
+    begun = override(load_config("folder"), then | {"train.backbone_rate": 1.0})
+    record |= begun.to_dict()
+    assert with_its_recipe(load_config("folder"), record, tmp_path) == begun
+    longer = override(load_config("folder"), {"train.epochs": 7})
+    assert with_its_recipe(longer, record, tmp_path).train.epochs == 7
+    record["started_with_format"] = 8
+    assert with_its_recipe(load_config("folder"), record, tmp_path) == load_config("folder")

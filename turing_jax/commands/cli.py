@@ -6,7 +6,7 @@
   turing review --model=runs/pets inbox/                         label doubtful pictures in a page
   turing evaluate --model=runs/pets --output=march labelled/     measure it on labelled images
   turing calibrate --model=runs/pets --output=site2 photos/      reset it for a new camera
-  turing export --model=runs/pets --output=pets.onnx --any-size  one ONNX file
+  turing export --model=runs/pets --output=pets.onnx             one ONNX file
   turing score runs/c10 --epoch=200                              evaluate one checkpoint
   turing compare runs/*                                          tables over several runs
 

@@ -10,10 +10,11 @@ def main(arguments: list[str]) -> None:
     parser = Parser("turing export", __doc__)
     parser.add_model()
     parser.add_argument("--output", required=True, help="the .onnx file to write")
+    parser.add_argument("--probabilities", action="store_true", help="add that output")
     parser.add_argument(
-        "--any-size",
+        "--uint16",
         action="store_true",
-        help="add the output `probabilities`, and take uint16 for a model of 16-bit pictures",
+        help="for a model of 16-bit pictures: take them as they are",
     )
     parser.add_argument(
         "--portable",
@@ -33,7 +34,7 @@ def main(arguments: list[str]) -> None:
 
     options = {
         key: getattr(flags, key)
-        for key in ("error_rate", "coverage", "miss_rate", "any_size", "portable")
+        for key in ("error_rate", "coverage", "miss_rate", "probabilities", "uint16", "portable")
     }
     model = load(flags.model)
     if flags.int8:
@@ -44,6 +45,6 @@ def main(arguments: list[str]) -> None:
         print(f"In int8:\n\n{summary(metrics)}\n")
     else:
         model.export(flags.output, flags.false_alarm_rate, **options)
-    taken = graph_input(model.description.reader, flags.any_size)
+    taken = graph_input(model.description.reader, flags.uint16)
     dtype, shape = taken.dtype, taken.shape
     print(f"Wrote {flags.output}, for {dtype.__name__} input of shape {('batch', *shape)}")

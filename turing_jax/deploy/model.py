@@ -106,13 +106,12 @@ class Model(ModelState):
         error_rate: float | None = None,
         coverage: float | None = None,
         miss_rate: float | None = None,
-        any_size: bool = False,
-        portable: bool = False,
+        **form: bool,
     ) -> None:
-        """Write one ONNX file that holds these rates, with the flags of `turing export`."""
+        """Write one ONNX file with these rates. `form` has the other flags of `turing export`."""
         check_output(local_path(path), self.home)
         limits = self.limits(false_alarm_rate, error_rate, coverage, miss_rate)
-        export_onnx(self, local_path(path), limits, any_size, portable)
+        export_onnx(self, local_path(path), limits, **form)
 
     def evaluate(
         self,

@@ -83,15 +83,11 @@ def export_int8(
     error_rate: float | None = None,
     coverage: float | None = None,
     miss_rate: float | None = None,
-    any_size: bool = False,
-    portable: bool = False,
+    **form: bool,
 ) -> dict[str, Any]:
     """Solve and calibrate anew through the 8-bit graph, write it, and return its test metrics."""
-    folder, model, rates = (
-        RunFolder(run),
-        load(run),
-        (false_alarm_rate, error_rate, coverage, miss_rate),
-    )
+    folder, model = RunFolder(run), load(run)
+    rates = false_alarm_rate, error_rate, coverage, miss_rate
     frozen = isinstance(model.scorer.encoder, FrozenBackbone)
     if not frozen or backbone_of(model.description.config).patch == 1:
         raise TuringError("--int8 is for a frozen ViT, as in photos, photos_large and inspect")
@@ -110,5 +106,5 @@ def export_int8(
     limits = thresholds(outcome.model.scorer.verdict, len(model.class_names), *rates)
     for text in limits.notes:
         warnings.warn(text, stacklevel=2)
-    export_onnx(outcome.model, local_path(path), limits, any_size, portable, int8=True)
+    export_onnx(outcome.model, local_path(path), limits, int8=True, **form)
     return results.measure(job, outcome)[0]

@@ -43,7 +43,7 @@ from turing_jax.serialization.legacy.runs import (
     first_format,
     resumed_dataset,
     upgraded_run,
-    with_its_flips,
+    with_its_recipe,
 )
 from turing_jax.serialization.saved_model import FORMAT_VERSION, NAMES, RECORD, ModelState
 from turing_jax.serialization.spec import reader_from, reader_spec
@@ -125,7 +125,7 @@ class RunFolder:
     def as_begun(self, config: Config) -> Config:
         config = self._with_its_sources(config)
         return (
-            with_its_flips(config, self.stored(), self.path) if kind_of(config).resumes else config
+            with_its_recipe(config, self.stored(), self.path) if kind_of(config).resumes else config
         )
 
     def dataset(

@@ -103,8 +103,10 @@ def export_onnx(
     model: ModelState,
     path: Path,
     limits: Thresholds,
-    any_size: bool,
-    portable: bool,
+    *,
+    probabilities: bool = False,
+    uint16: bool = False,
+    portable: bool = False,
     int8: bool = False,
 ) -> None:
     """With `int8`, the model must have been fitted on what `int8_encoding` gives."""
@@ -126,7 +128,7 @@ def export_onnx(
         method.dtype = "float32"
     accepting, covering = limits.risk_below is not None, limits.least_probability is not None
     # A program that takes all the outputs of a plain export still gets just these six.
-    names = [*OUTPUTS, *["probabilities"] * (any_size or accepting or covering)]
+    names = [*OUTPUTS, *["probabilities"] * (probabilities or accepting or covering)]
     names += ["accepted"] * accepting + ["candidates"] * covering
     names += [name for name in (MAP, PRODUCT) if name in scorer.head.reported]
 
@@ -138,7 +140,7 @@ def export_onnx(
         found |= {"uncertainty": found[SCORE + "fused"]} | limits(found)
         return [found[name] for name in names]
 
-    reader, taken = description.reader, graph_input(description.reader, deep=any_size)
+    reader, taken = description.reader, graph_input(description.reader, deep=uint16)
     like, nodes = jax.ShapeDtypeStruct(reader.shape, reader.dtype), graph.Graph(reader.input_name)
     x = taken.fitted(nodes)
     x, form = (

@@ -122,6 +122,8 @@ class Network(Head):
         self.offers = (*RAW_OUTPUTS, "stages", "head")
         if self.last_layer():
             self.offers += ("last_layer",)
+        self.exit_stages = tuple(method.stage_names[at] for at in getattr(method, "positions", ()))
+        self.offers += ("exit_features",) * bool(self.exit_stages)
 
     @property
     def score_names(self) -> tuple[str, ...]:
@@ -154,6 +156,7 @@ class Network(Head):
             "logits": as_odds(outputs.heads[index].logits),
             "exit_logits": jnp.stack([as_odds(each.logits) for each in outputs.heads], axis=1),
             "exit_variances": _variances(outputs),
+            "exit_features": [outputs.stages[name].mean((1, 2)) for name in self.exit_stages],
             "stages": list(outputs.stages.values()),
             "last_layer": {"inputs": outputs.features if phi is None else phi} | self.last_layer(),
             "head": lambda features: as_odds(head(features).logits),
@@ -175,7 +178,7 @@ class Network(Head):
             for fitted, x in zip(self.densities, statistics, strict=True)
         ]
         raw_evidence = fused.gather(distances, self.method.head_energy(outputs))
-        prediction = outputs.logits.argmax(-1)
+        prediction = self.method.prediction(outputs)
         own, given = self.method.scores(outputs), self._for_detectors(outputs)
         if self.scaling.all():
             own["msp_scaled"] = scores.msp(outputs.logits / self.scaling["temperature"][0])

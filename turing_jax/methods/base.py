@@ -159,6 +159,9 @@ class Method(nnx.Module):
         """The heads' evidence for `fused`."""
         return scores.energy(jnp.stack([head.logits for head in outputs.heads])).mean(0)
 
+    def prediction(self, outputs: Outputs) -> Array:
+        return outputs.logits.argmax(-1)
+
     def class_logits(self, outputs: Outputs) -> Logits:
         """The logits of the class probabilities, before they are calibrated."""
         return outputs.logits

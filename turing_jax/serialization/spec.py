@@ -30,7 +30,7 @@ _SETTINGS = {
     "inspect": _same("inspect.", "tile"),
     "network": _same("gp.", "projection features amplitude length_scale ridge mean_field")
     | _same("exits.", "on_stem head last_head combine_last first_switch regression")
-    | _same("exits.", "loss_weights grid width layer_norm")
+    | _same("exits.", "loss_weights grid width layer_norm vote")
     | _same("duq.", "centroid_size length_scale momentum penalty log_odds")
     | _same("", "sngp.projection sngp.features ensemble.size"),
 }

@@ -54,7 +54,7 @@ def _largest_jvp(
     return largest, (winners * change).sum((2, 4)) / jnp.maximum(winners.sum((2, 4)), 1)
 
 
-def mixed_pool(x: Maps, share_of_max: jax.Array, grid: int = 4) -> Maps:
+def mixed_pool(x: Maps, share_of_max: Array | float, grid: int = 4) -> Maps:
     """Mix max- and average-pooling, in about `grid` windows along each side."""
     batch, height, width, channels = x.shape
     tall, wide = _window(height, grid), _window(width, grid)
@@ -83,21 +83,20 @@ class Exit(nnx.Module):
         pool: Callable[[Maps], jax.Array] | None = None,
         grid: int = 4,
     ) -> None:
-        """`pool` replaces the windows, for a stage that is no map."""
-        rows, columns = (side // _window(side, grid) for side in input_shape[:2])
-        self.grid = grid
-        self.pool, self.pooled_size = pool, rows * columns * input_shape[2]
-        if pool:
-            like = jax.ShapeDtypeStruct((1, *input_shape), jnp.float32)
-            self.pooled_size = jax.eval_shape(pool, like).size
+        """`pool` replaces the windows, for a stage that is no map, or where the grid is 0."""
+        self.pool, self.grid = pool, grid
+        like = jax.ShapeDtypeStruct((1, *input_shape), jnp.float32)
+        self.pooled_size = jax.eval_shape(partial(self._pooled, share_of_max=0.5), like).size
         self.mix = nnx.Param(np.zeros(1, np.float32))
         self.linear = Linear(self.pooled_size, width, rng)
         self.norm = BatchNorm(width)
         self.head = make_head(width)
 
+    def _pooled(self, x: Maps, share_of_max: Any) -> Array:
+        return self.pool(x) if self.pool else mixed_pool(x, share_of_max, self.grid)
+
     def __call__(self, x: Maps) -> HeadOutput:
-        share_of_max = jax.nn.sigmoid(self.mix.get_value()[0])
-        pooled = self.pool(x) if self.pool else mixed_pool(x, share_of_max, self.grid)
+        pooled = self._pooled(x, jax.nn.sigmoid(self.mix.get_value()[0]))
         with jax.default_matmul_precision("highest"):
             hidden = self.linear(pooled.reshape(x.shape[0], self.pooled_size))
         return self.head(self.norm(hidden))
@@ -132,7 +131,7 @@ class Turing(Method):
         given = _positions(plan.config, len(self.stage_names) - 1)
         self.positions = tuple(sorted(given))
         row = backbone_of(plan.config)
-        pool, self.stepwise = None if row.spatial else self.pool, row.stepwise
+        pool, self.stepwise = None if row.spatial and settings.grid else self.pool, row.stepwise
         exit_head = partial(make_head, kind=settings.head, layer_norm=settings.layer_norm)
         shapes = [self.stage_shapes[position] for position in self.positions]
         self.exits = nnx.List(
@@ -153,6 +152,7 @@ class Turing(Method):
         self.combination = Fitted(np.full(self.combined, 1 / self.combined, np.float32))
         self.switched = Fitted(np.array([-1], np.float32))  # the hold-out's share; -1 is unknown
         self.first_switch, self.regression = settings.first_switch, settings.regression
+        self.vote = settings.vote
 
     def __call__(self, x: Maps) -> Outputs:
         outputs = super().__call__(x)
@@ -214,6 +214,10 @@ class Turing(Method):
 
     def head_energy(self, outputs: Outputs) -> Array:
         return super().head_energy(outputs._replace(heads=_deeper_half(outputs.heads)))
+
+    def prediction(self, outputs: Outputs) -> Array:
+        """The paper's is the last head's. A frozen backbone's last stage may not be its best."""
+        return self.class_logits(outputs).argmax(-1) if self.vote else super().prediction(outputs)
 
     def class_logits(self, outputs: Outputs) -> Logits:
         """Without the mean-field factor, which measures novelty rather than error."""

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from turing_jax.config import items
 from turing_jax.errors import TuringError, suggestion
 from turing_jax.posthoc.detectors.base import Detector
+from turing_jax.posthoc.detectors.exit_distance import ExitDistance
 from turing_jax.posthoc.detectors.fdbd import FDBD
 from turing_jax.posthoc.detectors.gen import GEN
 from turing_jax.posthoc.detectors.kl_matching import KLMatching
@@ -36,6 +37,7 @@ DETECTORS: dict[str, type[Detector]] = {
     "scale": Scale,
     "she": SHE,
     "fdbd": FDBD,
+    "exit_distance": ExitDistance,
 }
 # Scores that come with a method, in the order of the tables. Naming one changes nothing.
 OF_METHODS = tuple("fused turing sngp duq ensemble energy msp entropy disagreement".split())

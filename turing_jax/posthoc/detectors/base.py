@@ -24,6 +24,7 @@ class Detector:
     - `features` (batch, dims), the pooled last stage, and `logits` (batch, classes)
     - `exit_logits` (batch, heads, classes) and `exit_variances` (batch, heads), from shallow to
       deep, as `Model.outputs` describes them
+    - `exit_features`, of `method=turing` only: for each exit, the mean of its stage, (batch, dims)
     - `stages`: the backbone's maps from shallow to deep, each (batch, height, width, channels)
     - `last_layer`: `inputs` (batch, n), `weights` (n, classes) and `bias` of the last linear layer
     - `head`, in `score` only: a function from features to logits

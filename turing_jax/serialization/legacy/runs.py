@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from turing_jax.config import Config, override
+from turing_jax.config import Config, config_from, flatten, override
 from turing_jax.data.dataset import dataset_of, read_parts
 from turing_jax.data.datasets import is_listed
 from turing_jax.data.discovery.files import ENDINGS, EXACT, find_pictures, suggested_by
@@ -31,6 +31,16 @@ from turing_jax.serialization.legacy.models import completed, rules_of
 _LAST = 7
 _MOST_SEARCHED_FOR_COPIES = 100_000  # up to format 6
 _SAVING_ERROR = 8  # in grey levels, over a few pixels
+# The recipe `folder` up to format 7, and since.
+_FOLDER: dict[str, tuple[Any, Any]] = {
+    "exits.positions": ("4,6,8", "4,5,6,7"),
+    "exits.grid": (4, 0),
+    "exits.vote": (False, True),
+    "data.image_size": (128, 224),
+    "train.epochs": (10, 6),
+    "train.batch_size": (32, 16),
+    "train.backbone_rate": (1.0, 0.1),
+}
 
 
 def first_format(record: dict[str, Any]) -> int | None:
@@ -50,12 +60,23 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def with_its_flips(config: Config, record: dict[str, Any], folder: Path) -> Config:
-    """Recipes that flipped before format 4 no longer do, and their runs still go on."""
-    if config.data.flip or first_format(record) not in (1, 2, 3) or not record["data"]["flip"]:
-        return config
-    note(f"{folder} was started with data.flip=true, and goes on with it")
-    return override(config, {"data.flip": True})
+def with_its_recipe(config: Config, record: dict[str, Any], folder: Path) -> Config:
+    """A run goes on with the values that its recipe had when it began."""
+    version, stored = first_format(record), flatten(config_from(record))
+    changed: dict[str, tuple[Any, Any]] = (
+        {"data.flip": (True, False)} if version in (1, 2, 3) else {}
+    )
+    if version and stored["model.pretrained"]:
+        changed |= _FOLDER
+    kept = {
+        name: old
+        for name, (old, new) in changed.items()
+        if (stored[name], config[name]) == (old, new)
+    }
+    if kept:
+        listed = ", ".join(f"{name}={str(value).lower()}" for name, value in kept.items())
+        note(f"{folder} was started with {listed}, and goes on with it")
+    return override(config, kept)
 
 
 def _is_unnamed_dicom(path: Path) -> bool:
