@@ -5,12 +5,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
+from benchmarks.comparing import compare
 from benchmarks.workers import megabytes
 from turing_jax.report.tables import Table
 
@@ -35,11 +37,13 @@ turing_jax.fit_features(rows, labels)
 """
 
 
-def _measured(*arguments: object) -> tuple[float, float]:
+def _measured(*arguments: object, checkout: Path | None = None) -> tuple[float, float]:
     """Run Python with these arguments, and return its seconds and peak MB."""
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=log, stderr=log)
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)], stdout=log, stderr=log, cwd=checkout
+        )
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
@@ -72,10 +76,22 @@ def on_photos() -> Table:
             table.append(_row(f"turing train on {count} photos", seconds, peak))
             times.append(seconds)
         table.append(["the second against the first", f"{times[1] / times[0]:.1f} times", ""])
-        predict = (*turing, "predict", f"--model={folder}/run{count}", folder / f"{count}/0/0.jpg")
-        tries = [_measured(*predict) for _ in range(6)][1:]  # the first warms the cache
-        table.append(_row("turing predict on one photo", *np.median(tries, axis=0)))
     return table
+
+
+def on_one_photo(checkouts: list[Path], most_seconds: float) -> Table:
+    """Each checkout trains a model of its own, and they take turns."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, turing, rivals = Path(name), ("-m", "turing_jax.commands.cli"), {}
+        _write_classes(folder / "photos", _FEW_PHOTOS)
+        for number, checkout in enumerate(checkouts):
+            run = partial(_measured, *turing, checkout=checkout)
+            run("train", folder / "photos", folder / str(number))
+            photo = f"--model={folder}/{number}", folder / "photos/0/0.jpg"
+            rivals[str(checkout)] = partial(run, "predict", *photo)
+        timings, own = compare(rivals, most_seconds), str(checkouts[0])
+    rows = [[each, f"{timings.seconds(each):.2f}", timings.ratio(each, own)] for each in rivals]
+    return [["turing predict on one photo", "seconds", "against this checkout"], *rows]
 
 
 def on_many_classes() -> Table:

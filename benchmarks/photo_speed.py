@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
@@ -23,7 +24,14 @@ from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import Description
 from turing_jax.kinds import build_scorer
 from turing_jax.models.backbones import backbone_of
-from turing_jax.runtime.devices import in_bfloat16, local_mesh, on_cpu
+from turing_jax.runtime.devices import (
+    BATCH_AXIS,
+    cpu_threading,
+    for_large_products,
+    in_bfloat16,
+    local_mesh,
+    on_cpu,
+)
 from turing_jax.runtime.process import tune
 
 SHAPE, TRAINED_ON = (224, 224, 3), 600
@@ -74,6 +82,26 @@ def many(paths: list[str], dtype: str) -> Job:
         cpu=on_cpu(),
         bfloat16=bfloat16,
     )
+
+
+def operations() -> float:
+    """In the backbone's matrix products, for one picture."""
+    tokens, width = 1 + (SHAPE[0] // 14) ** 2, 384
+    return 2 * tokens * width * (3 * 14**2 + 12 * (12 * width + 2 * tokens))
+
+
+def products(dtype: str) -> Job:
+    """Large matrix products on every device, as the measured peak of this precision."""
+    tune(device_per_core=True)
+    mesh, side, times = local_mesh(), 1024, 40
+    x = np.random.default_rng(0).standard_normal((mesh.size, side, side), np.float32)
+    placed = jax.device_put(x.astype(jnp.dtype(dtype)), jax.NamedSharding(mesh, jax.P(BATCH_AXIS)))
+    options = for_large_products(dtype == "bfloat16") | cpu_threading(mesh)
+    square = jax.jit(
+        lambda a: jnp.matmul(a, a, preferred_element_type=jnp.float32), compiler_options=options
+    )
+    call = {"run": lambda: [square(placed).block_until_ready().shape for _ in range(times)]}
+    return _warmed(call, operations=2 * side**3 * mesh.size * times)
 
 
 def one() -> Job:

@@ -54,7 +54,7 @@ def main() -> None:
                 thresholds(model.scorer.verdict, len(job.dataset.class_names)),
                 Path(folder) / ".onnx",
             )
-            export_onnx(model, path, limits, False, False, name == "int8")
+            export_onnx(model, path, limits, int8=name == "int8")
             sizes[name] = f"{path.stat().st_size / 1e6:.0f}"
 
     table, first, count = [_HEADER.split("|")], None, len(test)

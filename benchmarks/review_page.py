@@ -45,8 +45,8 @@ def _measure(address: str) -> None:
             page.wait_for_timeout(1500)
             decided = [page.evaluate(_DECIDE) for _ in range(40)]
             print(
-                f"{state}: it opens in {np.median(opened):.2f} s (at most {max(opened):.2f}), and a "
-                f"decision takes {np.median(decided):.3f} s (at most {max(decided):.3f})"
+                f"{state}: it opens in {np.median(opened):.2f} s (at most {max(opened):.2f}), and "
+                f"a decision takes {np.median(decided):.3f} s (at most {max(decided):.3f})"
             )
             page.keyboard.press("a")
             for box in page.locator(".card input").all()[:100]:

@@ -97,6 +97,24 @@ def photos(flags: argparse.Namespace) -> Table:
     return table
 
 
+def peak(flags: argparse.Namespace) -> Table:
+    from benchmarks.photo_speed import operations, write_photos
+
+    table = [["matrix products", "GFLOP/s, pixels to verdicts", "in large products alone", "share"]]
+    with tempfile.TemporaryDirectory() as folder:
+        paths = write_photos(Path(folder), 8, (64, 48))
+        for dtype in ("float32", "bfloat16"):
+            ours = Worker("benchmarks.photo_speed:many", paths, dtype)
+            bare = Worker("benchmarks.photo_speed:products", dtype)
+            timings = compare({"ours": partial(ours, "pixels"), "bare": bare}, flags.seconds)
+            own = operations() * len(ours.facts["paths"]) / timings.seconds("ours") / 1e9
+            most = bare.facts["operations"] / timings.seconds("bare") / 1e9
+            table.append([dtype, f"{own:.0f}", f"{most:.0f}", f"{own / most:.0%}"])
+            ours.finish()
+            bare.finish()
+    return table
+
+
 def requests(flags: argparse.Namespace) -> Table:
     table = [["small requests", "ms", "against", "its ms", "time against it"]]
     one, jpeg = (Worker(f"benchmarks.photo_speed:{name}") for name in ("one", "large_jpeg"))
@@ -118,6 +136,12 @@ def commands(_: argparse.Namespace) -> Table:
     return on_photos()
 
 
+def start(flags: argparse.Namespace) -> Table:
+    from benchmarks.commands import on_one_photo
+
+    return on_one_photo([Path.cwd(), *flags.checkouts], flags.seconds)
+
+
 def classes(_: argparse.Namespace) -> Table:
     from benchmarks.commands import on_many_classes
 
@@ -127,12 +151,23 @@ def classes(_: argparse.Namespace) -> Table:
 def main() -> None:
     sections = {
         each.__name__: each
-        for each in (photos, requests, training, prediction, scaling, commands, classes)
+        for each in (
+            photos,
+            peak,
+            start,
+            requests,
+            training,
+            prediction,
+            scaling,
+            commands,
+            classes,
+        )
     }
     parser = Parser("benchmarks.run", __doc__)
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(sections)}")
     parser.add_argument("--backbones", nargs="+", default=["resnet20", "resnet50"])
     parser.add_argument("--seconds", type=float, default=600, help="at most, for a comparison")
+    parser.add_argument("--checkouts", type=Path, nargs="+", default=[], help="others, for `start`")
     flags = parser.parse_args()
     if unknown := set(flags.sections) - sections.keys():
         parser.error(f"there is no section {min(unknown)}")

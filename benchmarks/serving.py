@@ -2,12 +2,14 @@
 
   python -m benchmarks.serving speed runs/waste one.jpg           # needs ApacheBench, `ab`
   python -m benchmarks.serving soak runs/small runs/small2 one.png
+  python -m benchmarks.serving large runs/small one.png
 
 It starts its own server, on the loopback address.
 """
 
 import contextlib
 import http.client
+import io
 import json
 import re
 import signal
@@ -19,10 +21,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from turing_jax import load
 from turing_jax.errors import TuringError
@@ -153,8 +157,25 @@ def soak(runs: list[Path], picture: Path) -> Table:
     return [["requests", "outcome"], *rows, *ends]
 
 
+def beside_large(runs: list[Path], picture: Path) -> Table:
+    Image.new("RGB", (8888, 8888)).save(file := io.BytesIO(), "png")
+    with _started(f"--model={runs[0]}") as server, ThreadPoolExecutor(2) as clients:
+        large, small = (
+            partial(server.ask, "/predict", x) for x in (file.getvalue(), picture.read_bytes())
+        )
+        alone, waits = _seconds(large), []
+        sent = [clients.submit(large) for _ in range(8)]
+        while not all(each.done() for each in sent):
+            waits.append(_seconds(small))
+    rows = {
+        "one picture of 79 million pixels": alone,
+        "the slowest small one beside two": max(waits),
+    }
+    return [["request", "seconds"], *([name, f"{value:.2f}"] for name, value in rows.items())]
+
+
 def main() -> None:
-    sections = {"speed": speed, "soak": soak}
+    sections = {"speed": speed, "soak": soak, "large": beside_large}
     parser = Parser("benchmarks.serving", __doc__)
     parser.add_argument("section", choices=sections)
     parser.add_argument("runs", nargs="+", type=Path)

@@ -1,4 +1,4 @@
-"""Your own images, in class folders, on a pretrained ResNet-18. See docs/runs.md.
+"""Your own images, in class folders, on a pretrained ResNet-18. See docs/own-images.md.
 
 python -m turing_jax.main --config=folder --config.data.name=pets/ --workdir=runs/pets
 """
@@ -14,7 +14,8 @@ def get_config() -> Config:
     config.exits.update(positions="4,5,6,7", last_head="linear", grid=0, vote=True)
     config.gp.length_scale = 6.0
     config.data.update(name="", image_size=224, holdout=0.2, crop=0, cutout=0)
-    config.train.update(epochs=6, batch_size=16, learning_rate=0.1, schedule="cosine", warmup=0.1)
+    config.train.update(epochs=6, batch_size=16, schedule="cosine", warmup=0.1)
+    config.train.update(optimizer="adam", learning_rate=0.005)
     config.train.backbone_rate = 0.1  # for model.freeze=false
     config.eval.batch_size = 32
     return config

@@ -3,6 +3,7 @@
 import csv
 import importlib
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -24,6 +25,8 @@ from tests.helpers import (
     digits,
     documented,
     save_digits,
+    save_pictures,
+    scenes,
     tiny,
 )
 from turing_jax import experiment
@@ -116,21 +119,31 @@ def test_the_documented_combination_of_the_exits_is_fitted_and_reported(run_copy
     assert figures["ood"]["digits_unseen"]["wary"]["auroc"] > 0.7
 
 
+def run_examples(page, folder, small=None, blocks=slice(None)):
+    """The page's shell examples as they stand, but for settings that make training quick."""
+    code = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.S)[blocks])
+    flags = shlex.join(f"--config.{name}={value}" for name, value in (small or {}).items())
+    script = f"""set -e
+python() {{ {sys.executable} "$@"; }}
+turing() {{ if [ $1 = train ]; then set -- "$@" {flags}; fi; python -m {TURING} "$@"; }}
+{code}"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "1"}
+    result = subprocess.run(
+        ["bash", "-c", script], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
 @pytest.mark.slow
-def test_the_readme_takes_a_folder_to_an_exported_model(small_vit, tmp_path):
+def test_the_way_from_photos_to_an_exported_model_runs(small_vit, tmp_path):
     names = {0: "cat", 1: "dog"}
     save_digits(tmp_path / "pets", names, each=130)
     for folder in ("photos", "labelled", "site2_photos"):
         save_digits(tmp_path / folder, names, "test")
-    lines = re.findall(r"^turing (.*?)(?: +#.*)?$", (ROOT / "README.md").read_text(), re.M)
-    assert {line.split()[0] for line in lines} == {
-        *"train predict evaluate calibrate export".split()
-    }
-    for line in lines:
-        small = [f"--config.{k}={v}" for k, v in small_vit.items() if line.startswith("train")]
-        result = command(TURING, *shlex.split(line), *small, cwd=tmp_path)
-        assert result.returncode == 0, result.stderr
-        assert not line.startswith("predict") or "80 images: " in result.stderr
+    assert "80 images: " in run_examples("README.md", tmp_path, small_vit).stderr
+    for page in ("walkthrough", "after-training", "export"):
+        run_examples(f"docs/{page}.md", tmp_path, small_vit)
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
     assert list(rows[0])[6:9] == ["error", "decision", "top1"]
     assert np.mean([row["top1"] in row["path"] for row in rows]) > 0.95
@@ -139,10 +152,31 @@ def test_the_readme_takes_a_folder_to_an_exported_model(small_vit, tmp_path):
     assert onnxruntime.InferenceSession(tmp_path / "pets.onnx").get_inputs()[0].shape[1] == "height"
 
 
+@pytest.mark.slow
+def test_the_way_to_inspect_parts_runs(small_vit, tmp_path):
+    pictures = scenes(34)
+    for picture in pictures[22:]:
+        picture.paste("red", (10, 10, 40, 40))
+    folders = ["good"] * 20 + ["today"] * 4 + ["known/defective"] * 10
+    save_pictures(tmp_path, {f"{name}/{at}.png": pictures[at] for at, name in enumerate(folders)})
+    said = run_examples("docs/inspection.md", tmp_path, small_vit).stdout
+    assert "--miss-rate=0.1 rejects" in said and len(list(tmp_path.glob("maps/*.png"))) == 4
+
+
+@pytest.mark.slow
+def test_the_way_to_do_research_runs(tmp_path):
+    run_examples("docs/research.md", tmp_path)
+    assert "| dnn | vim |" in (tmp_path / "tables/results.md").read_text()
+
+
 def test_the_readmes_one_table_of_figures_is_the_manuals():
     tables = re.findall(r"(?:^\|.*\n)+", (ROOT / "README.md").read_text(), re.M)
     (figures,) = [table for table in tables if re.search(r"\d\.\d", table)]
     assert figures in (ROOT / "docs/photos.md").read_text()
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/*.md")) <= 21_000
 
 
 def test_every_link_leads_to_a_page_and_a_heading():

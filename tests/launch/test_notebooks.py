@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import nbclient
@@ -37,3 +38,18 @@ def test_the_install_cell_keeps_numpy_and_takes_a_second_upload(name, monkeypatc
     ((*_, package, _, constraints),) = calls
     assert package.endswith(f"/{wheel}.whl")
     assert f"numpy=={np.__version__}" in constraints.read_text().split()
+
+
+def test_the_colab_notebook_clones_a_checkout_and_tests_the_claim_in_it(tmp_path, monkeypatch):
+    calls = []
+
+    def run(line, **options):
+        calls.append([*map(str, line), str(options.get("cwd"))])
+        (tmp_path / "checkout").mkdir(exist_ok=True)
+        return SimpleNamespace(stdout="a table")
+
+    monkeypatch.chdir(tmp_path)
+    names = {"SOURCE": "git+file:///repo", "subprocess": SimpleNamespace(run=run), "sys": sys}
+    exec(nbformat.read(ROOT / "notebooks/colab.ipynb", 4).cells[4].source, names | {"Path": Path})
+    assert calls[0][3:5] == ["file:///repo", "checkout"]
+    assert calls[1][2:] == ["benchmarks.claim", "--minutes=20", "checkout"]

@@ -1,12 +1,13 @@
 """The review page in a real browser."""
 
-import json
+import re
+import shlex
 import signal
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.helpers import TURING, command, digits, noise, rows_in, save_digits
+from tests.helpers import ROOT, TURING, command, digits, noise, rows_in, save_digits
 from tests.review.pages import name_them, names, opened, saved, settled
 from tests.running import commanded, encoded, reviewing, until
 
@@ -101,44 +102,36 @@ def test_ten_thousand_pictures_are_drawn_a_page_at_a_time(browser, model, tmp_pa
         assert len(rows_in(table)) == size
 
 
-def test_the_loop_learns_a_class_that_was_named_in_the_page(browser, small_vit, tmp_path):
+def test_the_manuals_loop_learns_a_class_and_proves_its_rate(browser, small_vit, tmp_path):
+    lines = re.findall(r"^turing (.*?)(?: &)?$", (ROOT / "docs/review.md").read_text(), re.M)
+    train, serve, review, retrain = map(shlex.split, lines)
+    small = [f"--config.{name}={value}" for name, value in small_vit.items()]
+
     def turing(*arguments):
         assert (result := command(TURING, *arguments, cwd=tmp_path)).returncode == 0, result.stderr
         return result.stdout
 
     known = {0: "metal", 1: "paper", 3: "plastic"}
     save_digits(tmp_path / "waste", known, each=60)
-    save_digits(tmp_path / "labelled", known | {4: "glass"}, "test")
-    today = save_digits(tmp_path / "today", {4: "glass"}, each=80)
-    pixels, labels = digits("train")
-    sent = [(f"glass{path.name}", path.read_bytes()) for path in sorted(today.rglob("*.png"))]
-    sent += [("other.png", encoded(each)) for n in known for each in pixels[labels == n][60:100]]
-    form = [("files", each) for each in sent]
-    train = "train", "waste", "run", *(f"--config.{k}={v}" for k, v in small_vit.items())
-    turing(*train)
-    with commanded("serve", "--model=run", "--keep=inbox", cwd=tmp_path) as server:
+    (pixels, labels), kinds = digits("train"), known | {4: "glass", 6: "junk"}
+    sent = [(f"{kinds[n]}.png", encoded(x)) for n in kinds for x in pixels[labels == n][60:100]]
+    form, keys = [("files", each) for each in sent], {"metal": "1", "paper": "2", "plastic": "3"}
+    turing(*train, *small)
+    with commanded(*serve, cwd=tmp_path) as server:
         until(lambda: server.get("/ready").is_success)
         before = server.post("/predict", files=form).json()
-        reviewer = commanded("review", "--model=run", "inbox", cwd=tmp_path)
-        with reviewer as client, opened(browser, client) as page:
-            page.locator(".card[title*=glass]").first.click()
-            page.keyboard.type("bs")  # its block, and then all that are most like those
-            order = names(page)
-            end = [at for at, name in enumerate(order) if "glass" in name][39]
-            page.locator(".card").nth(end).click(modifiers=["Shift"])
-            strays = [name for name in names(page, ".selected") if "glass" not in name]
-            for name in strays:
-                page.locator(f'.card[title$="{name}"]').click()
-            name_them(page, "glass")
-        named = saved(tmp_path / "reviewed.csv")
-        assert len(named) >= 40 and all("glass" in name for name in named)
-        assert 4 + len(strays) + 3 <= 15
-        turing(*train, "--add=reviewed.csv")
-        against = "--against=run/model.previous", "--output=march", "labelled"
-        assert "This model is better" in turing("evaluate", "--model=run", *against)
-        found = json.loads((tmp_path / "march/metrics.json").read_text())["against"]
-        assert found["model"] == before["model"] and found["classes"]["glass"]["difference"] > 0.7
+        with commanded(*review, cwd=tmp_path) as client, opened(browser, client) as page:
+            for kind in [re.search("-([a-z]+)", name)[1] for name in names(page)]:
+                if kind == "glass":
+                    name_them(settled(page), kind)
+                else:
+                    page.keyboard.press(keys.get(kind, "0"))
+            expect(settled(page).locator("#known")).to_contain_text("200 labels count")
+        said = turing(*retrain, *small)
+        assert "This model is better" in said and "--error-rate=0.05 accepts" in said
         server.process.send_signal(signal.SIGHUP)
         until(lambda: server.get("/model").json()["model"] != before["model"])
-        after = server.post("/predict", files=form[:80]).json()["results"]
-    assert sum(row["prediction"] == "glass" for row in after) > 70
+        after = server.post("/predict", files=form).json()["results"]
+    accepted = [row for row in after if row["decision"] == "accept"]
+    assert len(accepted) > 100 and sum(row["prediction"] == "glass" for row in accepted) > 20
+    assert sum(row["prediction"] not in row["path"] for row in accepted) < 0.05 * len(accepted)

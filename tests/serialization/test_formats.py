@@ -381,7 +381,10 @@ def test_a_run_of_the_earlier_recipe_folder_goes_on_with_its_values(tmp_path):
     record = read_run(stored("folder_v7_half", tmp_path))[1]
     then = {"exits.positions": "4,6,8", "exits.grid": 4, "exits.vote": False}
     then |= {"data.image_size": 128, "train.epochs": 10, "train.batch_size": 32}
-    begun = override(load_config("folder"), then | {"train.backbone_rate": 1.0})
+    begun = override(
+        load_config("folder"),
+        then | {"train.backbone_rate": 1.0, "train.optimizer": "sgd", "train.learning_rate": 0.1},
+    )
     record |= begun.to_dict()
     assert with_its_recipe(load_config("folder"), record, tmp_path) == begun
     longer = override(load_config("folder"), {"train.epochs": 7})

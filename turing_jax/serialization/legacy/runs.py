@@ -39,6 +39,8 @@ _FOLDER: dict[str, tuple[Any, Any]] = {
     "data.image_size": (128, 224),
     "train.epochs": (10, 6),
     "train.batch_size": (32, 16),
+    "train.optimizer": ("sgd", "adam"),
+    "train.learning_rate": (0.1, 0.005),
     "train.backbone_rate": (1.0, 0.1),
 }
 
