@@ -1,6 +1,5 @@
 """A module's modes, and its arrays under the keys that models and checkpoints store them by."""
 
-import functools
 import hashlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -80,7 +79,6 @@ def set_mode(module: nnx.Module, *, training: bool, axis_name: str | None = None
     module.set_attributes(_is_batch_norm, axis_name=axis_name, raise_if_not_found=False)
 
 
-@functools.cache
 def declared_keys(kind: type) -> dict[str, str]:
     """The `array_keys` of a class and of its bases."""
     bases = reversed(kind.__mro__)
