@@ -18,7 +18,7 @@ from typing import Any
 
 from benchmarks import accelerator, agreement
 from launch.experiments import settings_given
-from turing_jax.errors import TuringError
+from turing_jax.errors import Interrupted, TuringError
 from turing_jax.report.tables import Table, as_markdown
 from turing_jax.runtime.process import Parser, note, run_command
 from turing_jax.runtime.storage import local_path, packaged_table, read_json, write_json, write_text
@@ -65,8 +65,9 @@ class Progress:
     @contextlib.contextmanager
     def ticking(self) -> Iterator[None]:
         def tick() -> None:
-            while not ended.wait(1):
-                self.save()
+            with contextlib.suppress(Interrupted):  # after a signal, nothing more is written
+                while not ended.wait(1):
+                    self.save()
 
         ended = threading.Event()
         threading.Thread(target=tick, daemon=True).start()

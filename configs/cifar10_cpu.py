@@ -1,4 +1,4 @@
-"""CIFAR-10 on a laptop: ResNet-14 for 6 epochs. Results and run time: docs/results.md.
+"""CIFAR-10 on a laptop: ResNet-14 for 6 epochs. Results: docs/results.md.
 
 python -m turing_jax.main --config=cifar10_cpu --workdir=runs/cifar10_cpu
 """

@@ -25,7 +25,7 @@ from turing_jax.runtime.storage import check_room, replacing
 from turing_jax.runtime.tables import empty_table
 from turing_jax.serialization.saved_model import ModelState
 
-# Of the uncertainty. docs/export.md sets it beside what float32 and 16 bits were found to do.
+# Of the uncertainty. Runtimes in float32 were within 0.0004, and one in bfloat16 was off by 0.6.
 _ABSOLUTE, _RELATIVE = 0.01, 0.001
 _IN_INT8 = 100  # times as much, since the answer is still that of float32
 

@@ -33,7 +33,7 @@ from turing_jax.runtime.tables import empty_table
 _EXITS = 4  # evenly spaced, unless exits.positions names others
 # More would no longer fit a core's cache.
 _PIXELS_PER_CORE = 2 * 224**2
-_PIXELS_PER_ACCELERATOR = 32 * 448**2  # 32,768 tokens, for which XLA plans about 2 GB
+_PIXELS_PER_ACCELERATOR = 32 * 448**2  # 32,768 tokens, for which XLA plans under 2 GB
 
 _SLACK = 1.1  # a picture with a few patches more than a tile stays whole
 

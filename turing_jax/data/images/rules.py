@@ -1,4 +1,4 @@
-"""How pictures are decoded, and how large an input may be. docs/own-images.md states each limit."""
+"""How pictures are decoded, and how large an input may be. docs/inputs.md states each limit."""
 
 from typing import NamedTuple
 
