@@ -218,6 +218,6 @@ def test_a_server_that_cannot_start_says_why_and_ends(tiny_run, tmp_path):
     (damaged / "weights.safetensors").write_text("")
     for flags, words in [
         ([f"--model={damaged}"], "is damaged"),
-        ([f"--model={tiny_run}", "--false-alarm-rate=0.00001"], "too small"),
+        ([f"--model={tiny_run}", "--false-alarm-rate=0.00001"], "calibration images"),
     ]:
         assert words in error_line(command(TURING, "serve", "--port=0", *flags))
