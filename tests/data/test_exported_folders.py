@@ -77,7 +77,7 @@ def test_one_class_has_its_folders_name_and_defects_alone_can_test_it(small_vit,
         save_pictures(tmp_path / folder, {f"{n}.png": next(pictures) for n in range(count)})
     config = override(load_config("photos"), small_vit | {"data.name": tmp_path / "set"})
     said = summary(experiment.run(config, tmp_path / "run"))
-    assert "There is no test set" in said and "unseen_classes" in said
+    assert "There is no test set" in said and "of images of unknown classes" in said
     (tmp_path / "set/train/good").rename(tmp_path / "OK")
     model = turing_jax.fit(tmp_path / "OK", settings=small_vit, config="photos")
     assert model.class_names == ["OK"]
