@@ -72,10 +72,9 @@ def test_a_first_printout_is_plain_and_its_commands_run(small_vit, here, capsys,
     flags = feed_back(said, capsys)
     assert flags == feed_back(text := text_of(here / "my run"), capsys)
     assert ("--error-rate=0.05" in flags) == (each == 60) and not re.search(r"block\d", text)
-    assert (
-        "nearest training images" in text
-        and 'class="case"' in (here / "my run/report.html").read_text()
-    )
+    flagged = json.loads((here / "my run/metrics.json").read_text())["verdict"]["sets"]["test"]
+    cases = 'class="case"' in (here / "my run/report.html").read_text()
+    assert ("nearest training images" in text) == cases == (flagged["flagged"] > 0) == (each == 60)
 
 
 def test_inspections_rates_are_accepted_and_its_words_are_a_quality_engineers(

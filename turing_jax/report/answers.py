@@ -329,11 +329,12 @@ def _points(found: Metrics) -> str:
 
 def change_sentences(metrics: Metrics) -> list[str]:
     found = metrics["against"]
-    opening = _OUTCOMES.get(found["outcome"], "These images do not tell this model from")
+    openings = {outcome: f"{words} the other" for outcome, words in _OUTCOMES.items()}
+    opening = openings.get(found["outcome"], "These images do not tell the two models apart")
     what = "verdicts" if found["by_verdict"] else "predictions"
     this, other = (found.get(f"{each}path") or "in memory" for each in ("", "other_"))
     lines = [
-        f"{opening} the other: {found['accuracy']:.1%} of its {what} are right against "
+        f"{opening}: {found['accuracy']:.1%} of its {what} are right against "
         f"{found['other_accuracy']:.1%}, {_points(found)}, p = {found['p_value']:.2g}.",
         f"This model is {this} ({metrics['model']}). The other is {other} ({found['model']}).",
         f"Of {found['images']:,} images that neither has seen, {found['mended']:,} are mended and "
