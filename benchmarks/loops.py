@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from turing_jax.calibration import drift
-from turing_jax.calibration.verdict import SCORE, thresholds
+from turing_jax.calibration.thresholds import thresholds
+from turing_jax.calibration.verdict import SCORE
 from turing_jax.config import load_config, override
 from turing_jax.data.classes import NONE_OF_THESE
 from turing_jax.data.dataset import load_dataset

@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from benchmarks.workers import Job
-from turing_jax.calibration.verdict import thresholds
+from turing_jax.calibration.thresholds import thresholds
 from turing_jax.config import load_config, override
 from turing_jax.data.dataset import load_dataset
 from turing_jax.data.images.preprocess import Preprocessing

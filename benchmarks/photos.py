@@ -20,13 +20,8 @@ from benchmarks.photo_changes import COPIES, HARMFUL, HARMLESS, Change, other_ca
 from benchmarks.plain_recipe import PlainRecipe
 from turing_jax import metrics
 from turing_jax.calibration.drift import bounded
-from turing_jax.calibration.verdict import (
-    HEAD_OUTPUTS,
-    SCORE,
-    CalibrationSet,
-    HeadOutputs,
-    thresholds,
-)
+from turing_jax.calibration.thresholds import thresholds
+from turing_jax.calibration.verdict import HEAD_OUTPUTS, SCORE, CalibrationSet, HeadOutputs
 from turing_jax.config import Config, load_config, override
 from turing_jax.data.cache import decoded
 from turing_jax.data.dataset import load_dataset

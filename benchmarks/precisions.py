@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from turing_jax import metrics
-from turing_jax.calibration.verdict import SCORE, thresholds
+from turing_jax.calibration.thresholds import thresholds
+from turing_jax.calibration.verdict import SCORE
 from turing_jax.commands.train import settings_in
 from turing_jax.config import load_config, override
 from turing_jax.experiment import stages

@@ -11,7 +11,8 @@ import numpy as np
 from flax import nnx
 
 from turing_jax.calibration import drift
-from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE, Thresholds, thresholds
+from turing_jax.calibration.thresholds import Thresholds, thresholds
+from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE
 from turing_jax.data.cache import at_once
 from turing_jax.data.discovery.manifest import is_path
 from turing_jax.data.samples import ClassName, Images, Samples

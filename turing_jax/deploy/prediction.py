@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from turing_jax.calibration.verdict import DECISIONS, MAP, PRODUCT, SCORE, Thresholds
+from turing_jax.calibration.thresholds import DECISIONS, Thresholds
+from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import ClassName, Samples
 from turing_jax.errors import TuringError

@@ -13,7 +13,8 @@ from jax.sharding import Mesh
 from turing_jax.calibration import conformal
 from turing_jax.calibration.conformal import FEWEST_FOR_A_CLASS
 from turing_jax.calibration.fused import CLASS_ALLOWANCE
-from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE, Verdict, thresholds
+from turing_jax.calibration.thresholds import thresholds
+from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE, Verdict
 from turing_jax.data.ood import UNSEEN, OodPart
 from turing_jax.data.samples import ClassName, Samples
 from turing_jax.grouping import group_sizes

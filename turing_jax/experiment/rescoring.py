@@ -9,7 +9,7 @@ from typing import Any
 
 from flax import nnx
 
-from turing_jax.calibration.verdict import thresholds
+from turing_jax.calibration.thresholds import thresholds
 from turing_jax.config import override
 from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source

@@ -12,7 +12,8 @@ import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
-from turing_jax.calibration.verdict import DECISIONS, MAP, PRODUCT, SCORE, Thresholds
+from turing_jax.calibration.thresholds import DECISIONS, Thresholds
+from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Images, Samples
 from turing_jax.errors import TuringError, missing_extra

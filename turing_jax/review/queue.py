@@ -12,7 +12,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from turing_jax.calibration.drift import plain_reason
-from turing_jax.calibration.verdict import MAP, PRODUCT, Thresholds
+from turing_jax.calibration.thresholds import Thresholds
+from turing_jax.calibration.verdict import MAP, PRODUCT
 from turing_jax.data.cache import stamp
 from turing_jax.data.discovery.manifest import Entry, files_in
 from turing_jax.data.discovery.reviews import SAMPLE_FOLDER, key_of

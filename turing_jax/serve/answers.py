@@ -15,7 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from starlette.exceptions import HTTPException
 
 from turing_jax.calibration import drift
-from turing_jax.calibration.verdict import Thresholds, thresholds
+from turing_jax.calibration.thresholds import Thresholds, thresholds
 from turing_jax.data.discovery.manifest import Entry
 from turing_jax.data.images.decode import FileBytes
 from turing_jax.data.images.rules import MOST_PIXELS
