@@ -78,9 +78,8 @@ def _by_class(
 def accepted_at(verdict: Verdict, error_rate: float, outputs: Any) -> tuple[np.ndarray, str]:
     """Which images are accepted, and why none is, if the rate is not proven."""
     bound = verdict.acceptance(error_rate, verdict.default_rate)
-    risks = conformal.risk(outputs["doubt"], outputs["p_value"], verdict.stray_weight)
-    flagged = verdict.flagged(outputs["p_value"], verdict.default_rate)
-    return ~flagged & (risks < bound.risk_below), bound.shortfall
+    limits = thresholds(verdict, 1)._replace(risk_below=bound.risk_below)
+    return limits(outputs)["accepted"], bound.shortfall
 
 
 def _checked_errors(

@@ -44,8 +44,8 @@ def what_is_known(queue: ReviewQueue, log: DecisionLog, error_rate: float | None
     taken = p_values >= limits.p_value_below
     bound = verdict.acceptance(error_rate or _USUAL_RATE, limits.false_alarm_rate)
     if error_rate and not bound.shortfall:
-        taken &= conformal.risk(1 - confidence, p_values, verdict.stray_weight) < bound.risk_below
-        how = "accepts"
+        judged = {"doubt": 1 - confidence, "p_value": p_values}
+        taken, how = limits._replace(risk_below=bound.risk_below)(judged)["accepted"], "accepts"
     if count := int(taken.sum()):
         found = with_interval((errors := int(wrong[taken].sum())) / count, count)
         lines.append(f"The model is wrong on {errors} of the {count} that it {how}: {found}.")

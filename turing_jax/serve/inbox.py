@@ -55,9 +55,8 @@ class Inbox:
         start, full = str(folder / checksum), self.size + len(file.content) > self.most_bytes
         if any(path.startswith(start) for path in self._sizes):
             return
-        if (
-            folder == self.sample
-        ):  # Were it to go on with those that fit, it would favour small ones.
+        if folder == self.sample:
+            # Were it to go on with those that fit, it would favour small ones.
             self._sample_is_full = full = full or self._sample_is_full
         if full:
             raise OSError(f"it is full, at --keep-mb={self.most_bytes / 1e6:g}")

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from turing_jax.calibration.fused import standardise
 from turing_jax.posthoc import scores
 from turing_jax.posthoc.density import inverse_root
 from turing_jax.posthoc.detectors.base import Batch, Sampling, Scores, State
@@ -17,10 +18,6 @@ def _energies(batch: Batch) -> Any:
     """Of the deeper half of the exits. The last head is no exit."""
     logits = batch["exit_logits"][:, :-1]
     return scores.energy(logits[:, logits.shape[1] // 2 :])
-
-
-def _standardised(x: Any, scales: Any) -> Any:
-    return (x - scales[:1]) / scales[1:]
 
 
 class ExitDistance(Sampling):
@@ -46,14 +43,14 @@ class ExitDistance(Sampling):
             variances.append(np.log(own / (1 - own) + 1e-12))  # as if each were left out
         for name, terms in {"variance": np.transpose(variances), "energy": energies}.items():
             state[name] = scales = np.stack([terms.mean(0), terms.std(0) + 1e-6])
-            state[f"{name}_spread"] = _standardised(terms, scales).mean(1).std(keepdims=True) + 1e-6
+            state[f"{name}_spread"] = standardise(scales, terms).mean(1).std(keepdims=True) + 1e-6
         return state
 
     def score(self, state: State, batch: Batch) -> Scores:
         whitened = (unit(x) @ state[f"root{at}"] for at, x in enumerate(batch["exit_features"]))
         variances = jnp.stack([jnp.log(jnp.square(x).sum(1) + 1e-12) for x in whitened], axis=1)
         variance, energy = (
-            _standardised(terms, state[name]).mean(1) / state[f"{name}_spread"][0]
+            standardise(state[name], terms).mean(1) / state[f"{name}_spread"][0]
             for name, terms in {"variance": variances, "energy": _energies(batch)}.items()
         )
         return variance + energy
