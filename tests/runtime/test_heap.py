@@ -11,26 +11,6 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-GAPS = """
-import ctypes
-from turing_jax.runtime.process import gaps_filled
-
-libc = ctypes.CDLL(None)
-libc.malloc.restype, libc.free.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
-blocks = [libc.malloc(8000) for _ in range(2000)]
-for block in blocks[::2]:
-    libc.free(block)
-gaps = set(blocks[::2])
-
-def taken_from_gaps():
-    return sum(libc.malloc(8000) in gaps for _ in range(100))
-
-before = taken_from_gaps()
-with gaps_filled():
-    during = taken_from_gaps()
-print(before, during, taken_from_gaps())
-"""
-
 CROWDING = """
 from turing_jax.runtime import process as heap
 
@@ -73,8 +53,3 @@ def test_freed_memory_is_kept_until_the_machine_is_crowded():
 def test_a_block_that_keeps_moving_does_not_leave_its_pages_behind():
     (alone,), (helped,) = printed_numbers(MOVING, "alone"), printed_numbers(MOVING, "make_room")
     assert alone > 250 and helped < 120
-
-
-def test_gaps_in_the_heap_are_filled_and_then_given_back():
-    before, during, after = printed_numbers(GAPS)
-    assert before > 50 and during == 0 and after > 50

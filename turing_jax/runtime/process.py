@@ -4,7 +4,6 @@ Only commands tune. Importing the library changes nothing in the process.
 """
 
 import argparse
-import array
 import contextlib
 import ctypes
 import functools
@@ -30,7 +29,6 @@ from turing_jax.runtime.storage import private_cache
 
 _GLIBC = platform.libc_ver()[0] == "glibc"  # with any other C library, the heap is left alone
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX, _MADV_HUGEPAGE = -1, -4, -8, 14
-_FILLER_BYTES, _LONG_RUN_BYTES, _MOST_FILLERS = (2**16, 2**13, 2**10), 2**18, 2**20
 _ALIGNMENT_BYTES = 96  # what glibc adds to a request, to align it to 64
 _TOLERATED_BYTES = 2**24
 
@@ -76,33 +74,6 @@ def keep_freed_memory() -> None:
         if all(limit == resource.RLIM_INFINITY for limit in limits):
             libc.mallopt(_M_MMAP_MAX, 0)
             libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
-
-
-@contextlib.contextmanager
-def gaps_filled() -> Iterator[None]:
-    """Occupy the small gaps in glibc's heap for a while.
-
-    Compiling leaves thousands. A step's many allocations would search them while holding the
-    heap's lock, and the other devices would wait.
-    """
-    if not _GLIBC:
-        yield
-        return
-    libc = _libc()
-    fillers = array.array("Q")
-    # Large ones first, since only the page at which a filler starts has to be in memory.
-    for size in _FILLER_BYTES:
-        fillers.append(libc.malloc(size))
-        # malloc takes the smallest gap that fits, so a long run of neighbours means none is left.
-        run = 0
-        while run < _LONG_RUN_BYTES and len(fillers) < _MOST_FILLERS:
-            fillers.append(libc.malloc(size))
-            run = run + size if abs(fillers[-1] - fillers[-2]) < 2 * size else 0
-    try:
-        yield
-    finally:
-        for address in fillers:
-            libc.free(address)
 
 
 def release_memory() -> None:

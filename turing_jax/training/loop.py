@@ -18,7 +18,7 @@ from turing_jax.config import Config
 from turing_jax.errors import Interrupted, TuringError
 from turing_jax.models.state import set_arrays
 from turing_jax.runtime.devices import is_writer, largest_over_processes, on_cpu, replicate, to_host
-from turing_jax.runtime.process import Scratch, gaps_filled, release_if_crowded, release_memory
+from turing_jax.runtime.process import Scratch, release_if_crowded, release_memory
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import Augmentation, Feed
 from turing_jax.training.step import Trainable, TrainState, initial_state, make_optimiser, make_step
@@ -90,9 +90,8 @@ def _deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-@contextlib.contextmanager
-def _in_little_memory(step: Any, mesh: Mesh) -> Iterator[Callable[..., Any]]:
-    """Yield a function that does what the jitted `step` does, and keeps a CPU's heap compact."""
+def _in_little_memory(step: Any, mesh: Mesh) -> Callable[..., Any]:
+    """Return a function that does what the jitted `step` does, and keeps a CPU's heap compact."""
     scratch: Scratch | None = None
 
     def run(*arguments: Any) -> Any:
@@ -102,15 +101,13 @@ def _in_little_memory(step: Any, mesh: Mesh) -> Iterator[Callable[..., Any]]:
             needs = step.lower(*arguments).compile().memory_analysis()
             scratch = Scratch(needs.temp_size_in_bytes, len(mesh.local_devices))
             release_memory()
-            stack.enter_context(gaps_filled())
         # Until every device is done, the last step still holds its blocks.
         jax.block_until_ready(arguments)
         release_if_crowded()
         scratch.make_room()
         return step(*arguments)
 
-    with contextlib.ExitStack() as stack:
-        yield run if on_cpu() else step
+    return run if on_cpu() else step
 
 
 class _Progress:
@@ -190,7 +187,7 @@ def train(
     if step < feed.total_steps:
         history.rows = np.pad(history.rows, [(0, feed.total_steps - step), (0, 0)])
         run = make_step(model, optimiser, augment, config.seed, feed.mesh)
-        state = replicate(state, feed.mesh)
+        run, state = _in_little_memory(run, feed.mesh), replicate(state, feed.mesh)
         bar = tqdm(
             total=feed.total_steps,
             initial=step,
@@ -202,7 +199,7 @@ def train(
         progress = _Progress(history, step, feed, bar)
         every = config.train.checkpoint_every
         agree_every = 1 if jax.process_count() == 1 else _DISPATCHES_PER_AGREEMENT
-        with bar, _deferred_signals() as signals, _in_little_memory(run, feed.mesh) as run:
+        with bar, _deferred_signals() as signals:
             for dispatch, (images, labels) in enumerate(feed.blocks(step)):
                 state, rows = run(state, images, labels)
                 progress.pending.append(rows)
