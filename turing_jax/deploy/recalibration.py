@@ -16,10 +16,8 @@ from turing_jax.data.groups import FEWEST_SUBFOLDERS, Fingerprints
 from turing_jax.data.samples import ExclusionLog, Samples
 from turing_jax.errors import TuringError, some
 from turing_jax.evaluation import assessment
-from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import Scored
 from turing_jax.posthoc.neighbours import unit
-from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.process import note
 from turing_jax.serialization.saved_model import ModelState
 
@@ -154,10 +152,9 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any, recurring: bo
         )
     extra: tuple[str, ...] = ("p_value", "doubt", "evidence", "features")
     extra += (PRODUCT,) if model.description.products else ()
-    size = model.description.config.eval.batch_size
-    encode = scorer.encoder.for_samples(size)
-    encoded, run = encode(samples, "calibrating"), scorer.of_encoded()
-    found = BatchedForward(run, (*HEAD_OUTPUTS, *extra), size, local_mesh())(encoded, "calibrating")
+    encode = model.encoding()
+    encoded = encode(samples, "calibrating")
+    found = model.outputs_of((*HEAD_OUTPUTS, *extra), encoded, "calibrating")
     found["row"], extra = np.arange(len(samples)), (*extra, "row")
     held = Scored(samples, HeadOutputs.of(found), {name: found[name] for name in extra})
     if samples.labels[0] == UNLABELLED or not model.description.class_names[1:]:
@@ -176,6 +173,7 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any, recurring: bo
         )
         warnings.warn(f"{message}, so its rate is less sure", stacklevel=3)
     strays = others, encode(others, "strays") if others else encoded
+    size = model.description.config.eval.batch_size
     scorer.head.recalibrate(scorer.verdict, held, encoded.select(held.extra["row"]), strays, size)
     if samples.labels[0] == UNLABELLED:  # the old site's guarantees would be a false promise here
         note("Without labels, the new model offers no --error-rate and no --coverage")

@@ -38,7 +38,7 @@ def _in_bank(model: ModelState, samples: Samples) -> np.ndarray:
     )
     if not model.scorer.detectors.remembers:
         return np.zeros(len(samples), bool)
-    found = model.outputs_of(("features", "nearest"), samples)
+    found = model.outputs_of(("features", "nearest"), model.encoding()(samples, "test"))
     closest = model.scorer.detectors.knn["bank"][found["nearest"][:, 0]]  # type: ignore[attr-defined]
     return np.linalg.norm(unit(found["features"]) - closest, axis=1) < 1e-4
 
@@ -206,8 +206,7 @@ def assess(
     if others := samples.select(samples.labels == UNKNOWN):
         sets[report_name(UNSEEN, sets)] = [OodPart("", others.replace(labels=None))]
     sets = {name: list(map(model.kind.with_truth, parts)) for name, parts in sets.items()}
-    size = description.config.eval.batch_size
-    evaluator = Evaluator(model, model.scorer.encoder.for_samples(size), size, local_mesh())
+    evaluator = Evaluator(model, model.encoding(), description.config.eval.batch_size, local_mesh())
     metrics, scores = evaluate(evaluator, test, sets, *rates)
     metrics |= {"model": model.id, "set_aside": exclusions.counts(), "unseen": unknown}
     metrics |= {"evaluated": str(images) if is_path(images) else "arrays"}

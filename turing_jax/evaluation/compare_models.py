@@ -11,9 +11,8 @@ from turing_jax.data.ood import UNSEEN
 from turing_jax.data.samples import Samples
 from turing_jax.errors import TuringError
 from turing_jax.grouping import group_sizes
-from turing_jax.heads.forward import Batch, BatchedForward
+from turing_jax.heads.forward import Batch
 from turing_jax.report.pictures import Change
-from turing_jax.runtime.devices import local_mesh
 from turing_jax.serialization.saved_model import ModelState
 
 LEVEL = 0.05  # of the test, to go with its 95% interval
@@ -114,7 +113,7 @@ def compared(
     Models of one class are right where they flag all but that class.
     """
     other, by_verdict = rival.model, _only_flag(model, rival.model)
-    found = other.outputs_of(_READ, rival.samples, "the other model")
+    found = other.outputs_of(_READ, other.encoding()(rival.samples, "for the other model"))
     ours = _answers(model, samples, _in_order(samples, scores), by_verdict)
     theirs = _answers(other, rival.samples, found, by_verdict)
     counted = (samples.labels != UNKNOWN) | (rival.samples.labels != UNKNOWN) | by_verdict
@@ -162,9 +161,7 @@ def on_the_sample(
     new = ~np.isin(traffic.hashes, other.seen.hashes)
     if other.description.reader != model.description.reader or not new.any():
         return None
-    size = other.description.config.eval.batch_size
-    encoded = other.scorer.encoder.for_samples(size, cache_owner)(traffic, "the sample")
-    found = BatchedForward(other.scorer.of_encoded(), _READ, size, local_mesh())(encoded)
+    found = other.outputs_of(_READ, other.encoding(cache_owner)(traffic, "the sample"))
     theirs, known = _answers(other, traffic, found, by_verdict=False), traffic.labels >= 0
     right = np.where(known, ours.wrong == 0, verdict.flagged(ours.p_value, verdict.default_rate))
     was_right = np.where(known, theirs.said == names[traffic.labels], theirs.flagged)

@@ -20,11 +20,10 @@ from turing_jax.evaluation.evaluate import (
     group_means,
 )
 from turing_jax.experiment.run_folder import Job, save_arrays
-from turing_jax.heads.forward import Batch, BatchedForward
+from turing_jax.heads.forward import Batch
 from turing_jax.heads.scorer import Encode, Scored
 from turing_jax.report.page import render_page
 from turing_jax.report.pictures import Doubtful
-from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.spreadsheets import as_csv
 from turing_jax.runtime.storage import from_here, local_path, write_json, write_text
 from turing_jax.runtime.tables import in_pieces, selected
@@ -130,19 +129,14 @@ def _progress(job: Job, history: np.ndarray, metrics: dict[str, Any]) -> list[di
     return [*lines, last | tested_part(metrics)]
 
 
-def _with_nearest(
-    scores: Batch, metrics: dict[str, Any], tested: Samples, outcome: Outcome, job: Job
-) -> Batch:
+def _with_nearest(scores: Batch, tested: Samples, outcome: Outcome) -> Batch:
     """Left-out values name no neighbours, so those of the flagged pictures are sought here."""
-    scorer, flagged = (
-        outcome.model.scorer,
-        scores["test/p_value"] < metrics["verdict"]["p_value_below"],
-    )
-    if "test/nearest" in scores or not (scorer.detectors.remembers and flagged.any()):
+    model, verdict = outcome.model, outcome.model.scorer.verdict
+    flagged = verdict.flagged(scores["test/p_value"], verdict.default_rate)
+    if "test/nearest" in scores or not (model.scorer.detectors.remembers and flagged.any()):
         return scores
-    run = BatchedForward(scorer.of_encoded(), ["nearest"], job.config.eval.batch_size, local_mesh())
-    found = run(outcome.encode(tested.select(flagged), "flagged"))["nearest"]
-    return scores | {"test/nearest": found[np.cumsum(flagged) - 1]}
+    found = model.outputs_of(("nearest",), outcome.encode(tested.select(flagged), "flagged"))
+    return scores | {"test/nearest": found["nearest"][np.cumsum(flagged) - 1]}
 
 
 def write(
@@ -166,7 +160,7 @@ def write(
         job.config.to_dict(),
         dataset.reader,
         metrics,
-        _with_nearest(scores, metrics, tested, outcome, job),
+        _with_nearest(scores, tested, outcome),
         tested,
         job.ood,
         from_here(folder.path),

@@ -19,10 +19,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save_file
 
 from turing_jax.data.groups import Fingerprints
-from turing_jax.data.samples import ExclusionLog, Samples
+from turing_jax.data.samples import ExclusionLog, Images
 from turing_jax.errors import TuringError
 from turing_jax.heads.forward import Batch, BatchedForward
-from turing_jax.heads.scorer import Description, Scorer
+from turing_jax.heads.scorer import Description, Encode, Scorer
 from turing_jax.kinds import Kind, build_scorer, kind_of
 from turing_jax.models.backbones import check_probe, probe
 from turing_jax.models.state import arrays_digest, get_arrays, restore, stored_as
@@ -78,9 +78,12 @@ class ModelState:
         own = {"detectors": self.scorer.detectors.names, "fingerprinted": self.fingerprinted}
         return spec_of(self.description) | own
 
-    def outputs_of(self, names: tuple[str, ...], samples: Samples, label: str = "") -> Batch:
-        size = self.scorer.encoder.batch_size(self.description.config.eval.batch_size)
-        return BatchedForward(self.scorer, names, size, local_mesh())(samples.images, label)
+    def encoding(self, owner: Path | None = None) -> Encode:
+        return self.scorer.encoder.for_samples(self.description.config.eval.batch_size, owner)
+
+    def outputs_of(self, names: tuple[str, ...], encoded: Images, label: str = "") -> Batch:
+        size = self.description.config.eval.batch_size
+        return BatchedForward(self.scorer.of_encoded(), names, size, local_mesh())(encoded, label)
 
     @cached_property
     def id(self) -> str:
