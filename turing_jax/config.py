@@ -356,6 +356,5 @@ def public(config: Config) -> Config:
     private = "data.name data.add data.forget data.ood data.layout ensemble.members"
     paths = dict.fromkeys(private.split(), "")
     paths["inspect.ignore"] = config.inspect.ignore and "a file"
-    return override(
-        config, paths | {"model.pretrained": "a file" if weights and local else weights}
-    )
+    paths["model.pretrained"] = "a file" if weights and local else weights
+    return override(config, paths)

@@ -123,10 +123,8 @@ class Guard:
     def _check_site(self, request: Request) -> None:
         """Any web page can make a browser call this machine, also under a name of its own."""
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
-        if origin is not None and origin.lower().partition("://")[2] not in (
-            host,
-            *self.access.sites,
-        ):
+        own_sites = host, *self.access.sites
+        if origin is not None and origin.lower().partition("://")[2] not in own_sites:
             raise HTTPException(
                 403, "pages of other sites may not call this one; --allow-host names a proxy"
             )

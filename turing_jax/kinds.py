@@ -406,9 +406,8 @@ class PublishedClassifier(TrainedNetwork):
 
 def kind_of(config: Config) -> Kind:
     by_method = {SOLVED: FrozenFeatures, PATCHES: Inspection, PRETRAINED: PublishedClassifier}
-    return by_method.get(
-        config.method, EnsembleOfRuns if config.ensemble.members else TrainedNetwork
-    )()
+    network = EnsembleOfRuns if config.ensemble.members else TrainedNetwork
+    return by_method.get(config.method, network)()
 
 
 def check_config(config: Config) -> None:

@@ -149,11 +149,6 @@ def early_exit_curve(
         stop = np.where(reached.any(1), reached.argmax(1), len(work) - 1)
         answering = np.where(reached.any(1), stop, confidences.argmax(1))
         accuracy = float(right[np.arange(len(right)), answering].mean())
-        points.append(
-            {
-                "threshold": threshold,
-                "accuracy": accuracy,
-                "work": float(np.take(work, stop).mean()),
-            }
-        )
+        done = float(np.take(work, stop).mean())
+        points.append({"threshold": threshold, "accuracy": accuracy, "work": done})
     return points

@@ -56,10 +56,8 @@ def raised_rate(held: int, usual: float) -> str | None:
     """Say so, if the default rate is not the usual one."""
     if not shortfall(held, usual):
         return None
-    few = f"{held} calibration images or groups are too few for {usual:.0%} false alarms"
-    return f"{few}; " + (
-        f"the rate is {rate_text(default_rate(held, usual))}" if held else "none is flagged"
-    )
+    then = f"the rate is {rate_text(default_rate(held, usual))}" if held else "none is flagged"
+    return f"{held} calibration images or groups are too few for {usual:.0%} false alarms; {then}"
 
 
 def fewest_for(name: str, rate: float) -> int:
@@ -147,11 +145,10 @@ def acceptance(
     count, fewest = len(risks), images_needed(0, error_rate)
     what = "images of the traffic's sample" if of_traffic else "calibration images"
     advice = "`turing review` labels more" if of_traffic else _ADVICE
+    rate = f"an error rate of {error_rate:g}"
     if count < fewest:
         told = f"needs at least {fewest} labelled, unflagged {what}, and the model has {count}"
-        return Acceptance(
-            -math.inf, f"an error rate of {error_rate:g} {told}; {advice}", True, fewest
-        )
+        return Acceptance(-math.inf, f"{rate} {told}; {advice}", True, fewest)
     order = np.argsort(risks, kind="stable")
     errors, bounds = np.cumsum(wrong[order] > 0), np.append(risks[order], math.inf)
     later = min(count // 2, images_needed(2, error_rate)) if of_traffic else 0
@@ -167,7 +164,7 @@ def acceptance(
             about = float(f"{total:.2g}")
             told += f"; about {about:,.0f} images like these {count} would do, and {advice}"
             break
-    return Acceptance(-math.inf, f"an error rate of {error_rate:g} {told}", needed=total)
+    return Acceptance(-math.inf, f"{rate} {told}", needed=total)
 
 
 def least_probability(truth: np.ndarray, coverage: float) -> float:
@@ -187,9 +184,8 @@ def least_probabilities(held: Labelled, classes: int, coverage: float) -> np.nda
     """The same for each class by itself. Those of too few images share one bound."""
     least = np.full(classes, least_probability(held.truth, coverage), np.float32)
     labels = held.label.astype(int)
-    cells = np.where(
-        np.bincount(labels, minlength=classes) >= FEWEST_FOR_A_CLASS, range(classes), -1
-    )
+    enough = np.bincount(labels, minlength=classes) >= FEWEST_FOR_A_CLASS
+    cells = np.where(enough, range(classes), -1)
     for cell in np.unique(cells[labels]):
         truth = held.truth[cells[labels] == cell]
         if (len(truth) + 1) * coverage <= len(truth) + 1e-9:

@@ -23,6 +23,11 @@ _IF_ORDINARY = "Look at the flagged images, and if they are ordinary now, run `t
 _OF_OBJECTS = "unfamiliar objects. Look at the flagged images: a new class must be trained on"
 _OF_THE_CAMERA = f"another camera or processing, such as OpenCV's BGR. {_IF_ORDINARY}"
 _OF_PARTS = f"many defects, or a change of light or of the parts. {_IF_ORDINARY}"
+_PLAIN_REASONS = {
+    "heads": "an unfamiliar object",
+    "patches": "a spot differs from good parts",
+    "picture": "the layout is unusual",
+}
 
 
 def bounded(evidence: np.ndarray) -> np.ndarray:
@@ -53,10 +58,7 @@ class Usual(NamedTuple):
 
 def plain_reason(source: str) -> str:
     """What a source of evidence objects to."""
-    of_parts = {"patches": "a spot differs from good parts", "picture": "the layout is unusual"}
-    return (of_parts | {"heads": "an unfamiliar object"}).get(
-        source, "unusual texture or processing"
-    )
+    return _PLAIN_REASONS.get(source, "unusual texture or processing")
 
 
 def cautious(decisions: Any, p_values: Any) -> np.ndarray:
@@ -111,5 +113,6 @@ class BatchSummary:
                 f"Drift: this batch as a whole differs from the calibration set, most in {source}, "
                 f"which points to {_OF_PARTS if self.inspects else advice}."
             )
-            lines += [f"B{CAUTION[1:]}."] * (accepted is not None)
+            if accepted is not None:
+                lines.append(f"{CAUTION.capitalize()}.")
         return "\n".join(lines)

@@ -9,9 +9,7 @@ MOST_SHARE = 0.15  # more are no few bad samples, but a part of the set
 _FEWEST = 10  # groups, for a median and a spread that mean anything
 _NORMAL_SPREAD = 1.48  # from the median absolute deviation to a normal's standard deviation
 _LEAST_SPREAD = 0.02  # so that among nearly equal rows, a slightly different one is no outlier
-_SMALL_SET_MARGIN = (
-    4  # the bound widens by this over the count, since a small set's spread is unsure
-)
+_SMALL_SET_MARGIN = 4  # over the count, it widens the bound: a small set's spread is unsure
 _NEIGHBOURS, _MOST_COMPARED = 8, 2000
 
 # Of `unknown_kind`, in standard deviations of the heads' evidence above the usual level.

@@ -260,8 +260,9 @@ class Verdict(nnx.Module):
             self._fit_temperature(tuning or held)
         fuse = jax.jit(lambda evidence: fused.combine(self._objections(evidence)))
         self._fit_thresholds(np.asarray(fuse(evidence)), held)
-        self.labelled = self._record(held.select(held.labels >= 0))
-        self.traffic = self._record(traffic, of_traffic=True) if traffic else Arrays()
+        labelled = self._record(held.select(held.labels >= 0))
+        self.labelled = Arrays(**{key: labelled[key] for key in _LABELLED_KEYS if key in labelled})
+        self.traffic = Arrays(**self._record(traffic)) if traffic else Arrays()
         self.warn_if_few()
 
     def _fit_temperature(self, held: CalibrationSet) -> None:
@@ -276,15 +277,13 @@ class Verdict(nnx.Module):
         _, logits, prediction = held.outputs
         rate = conformal.default_rate(len(firsts(held.groups)), self.constants.false_alarm_rate)
         margins = fused.class_margins(score, prediction, held.groups, logits.shape[1], rate)
-        self.lowering, self.margins = (
-            Arrays(),
-            Arrays(classes=margins) if margins.any() else Arrays(),
-        )
+        self.lowering = Arrays()
+        self.margins = Arrays(classes=margins) if margins.any() else Arrays()
         lowered = score - margins.astype(np.float32)[prediction]
         self.state.put(calibration=conformal.group_quantiles(lowered, held.groups))
 
-    def _record(self, held: CalibrationSet, of_traffic: bool = False) -> Arrays:
-        """Keep what the guarantees need to know of one image of each group."""
+    def _record(self, held: CalibrationSet) -> dict[str, np.ndarray]:
+        """What the guarantees need to know of one image of each group."""
         order = np.random.default_rng(8).permutation(len(held.labels))
         chosen, columns = order[firsts(held.groups[order])], []
         for rows, batch in self.batches(held.outputs.select(chosen)):
@@ -293,9 +292,7 @@ class Verdict(nnx.Module):
             own = batch["doubt"], batch["prediction"] != labels, truth, batch["p_value"], labels
             columns.append((*own, batch["evidence"]))
         joined = map(np.concatenate, zip(*columns, strict=True))
-        keys = (*_LABELLED_KEYS, *["evidence"] * of_traffic)
-        kept = dict(zip(keys, joined, strict=False))
-        return Arrays(**kept, **{"row": chosen} if of_traffic else {})
+        return dict(zip((*_LABELLED_KEYS, "evidence"), joined, strict=False)) | {"row": chosen}
 
     def labelled_images(self) -> Labelled:
         return _labelled(self.labelled)
@@ -305,17 +302,21 @@ class Verdict(nnx.Module):
         return _labelled(self.traffic)
 
     @property
+    def has_met_traffic(self) -> bool:
+        """Then only its sample can prove an error rate, even where that is still empty."""
+        return bool(self.traffic.all())
+
+    @property
     def stray_weight(self) -> float:
-        return conformal.STRAY_WEIGHT if self.traffic.all() else 0
+        return conformal.STRAY_WEIGHT if self.has_met_traffic else 0
 
     def acceptance(self, error_rate: float, false_alarm_rate: float) -> Acceptance:
-        """For the images that are not flagged. Once traffic is known, only its sample can prove."""
-        of_traffic = bool(self.traffic.all())
-        held = self.sample() if of_traffic else self.labelled_images()
+        """For the images that are not flagged."""
+        held = self.sample() if self.has_met_traffic else self.labelled_images()
         kept = ~self.flagged(held.p_value, false_alarm_rate)
         risks = conformal.risk(held.doubt, held.p_value, self.stray_weight)
-        found = acceptance(risks[kept], held.wrong[kept], error_rate, of_traffic)
-        if self.unfair_classes and not (found.too_few or of_traffic):
+        found = acceptance(risks[kept], held.wrong[kept], error_rate, self.has_met_traffic)
+        if self.unfair_classes and not (found.too_few or self.has_met_traffic):
             return Acceptance(-np.inf, f"no error rate can be proven, since {UNFAIR}")
         return found
 
@@ -325,9 +326,8 @@ class Verdict(nnx.Module):
         if len(p_values) < _FEWEST_TO_SPARE:
             return Usual(self.reasons, self.calibration_size, rate, rate, 0)
         flagged = max(rate, self.flagged(p_values, rate).mean())
-        return Usual(
-            self.reasons, len(p_values), rate, flagged, bounded(self.traffic["evidence"]).mean(0)
-        )
+        evidence = bounded(self.traffic["evidence"]).mean(0)
+        return Usual(self.reasons, len(p_values), rate, flagged, evidence)
 
     @property
     def unfair_classes(self) -> list[int]:

@@ -3,7 +3,8 @@
 turing export --model=runs/pets --output=pets.onnx
 """
 
-from turing_jax.runtime.process import Parser, share_the_gpu
+from turing_jax.runtime.process import RATES, Parser, share_the_gpu
+from turing_jax.runtime.storage import local_path
 
 
 def main(arguments: list[str]) -> None:
@@ -32,19 +33,16 @@ def main(arguments: list[str]) -> None:
     from turing_jax.deploy.model import load
     from turing_jax.export.inputs import graph_input
 
-    options = {
-        key: getattr(flags, key)
-        for key in ("error_rate", "coverage", "miss_rate", "probabilities", "uint16", "portable")
-    }
-    model = load(flags.model)
+    model, rates = load(flags.model), {name: vars(flags)[name] for name in RATES}
+    form = {name: vars(flags)[name] for name in ("probabilities", "uint16", "portable")}
     if flags.int8:
         from turing_jax.experiment.rescoring import export_int8
         from turing_jax.report.summary import summary
 
-        metrics = export_int8(flags.model, flags.output, flags.false_alarm_rate, **options)
+        metrics = export_int8(model, local_path(flags.output), [*rates.values()], **form)
         print(f"In int8:\n\n{summary(metrics)}\n")
     else:
-        model.export(flags.output, flags.false_alarm_rate, **options)
+        model.export(flags.output, **rates, **form)
     taken = graph_input(model.description.reader, flags.uint16)
     dtype, shape = taken.dtype, taken.shape
     print(f"Wrote {flags.output}, for {dtype.__name__} input of shape {('batch', *shape)}")

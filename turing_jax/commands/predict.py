@@ -208,14 +208,13 @@ def _predict(flags: argparse.Namespace, workers: "Workers | None") -> None:
             tqdm(total=total, unit=" images", delay=2, mininterval=1, disable=few or flags.ray)
         )
 
-        def counted(chunks: Iterator["Chunk"]) -> Iterator["Chunk"]:
+        def with_progress(chunks: Iterator["Chunk"]) -> Iterator["Chunk"]:
             for chunk in chunks:
                 yield chunk
                 bar.update(len(chunk["columns"]["path"]))
 
-        for columns in work.rows(
-            counted(journal.completed(work.chunks) if journal else work.chunks)
-        ):
+        chunks = journal.completed(work.chunks) if journal else work.chunks
+        for columns in work.rows(with_progress(chunks)):
             write(columns)
             errors = list(filter(None, columns["error"]))
             failures, first_failure = failures + len(errors), first_failure or "".join(errors[:1])

@@ -64,9 +64,8 @@ def _recipe_for(data: str, workdir: Path) -> str:
         begun = stored.get("method"), stored.get("model", {}).get("backbone")
         recipes = {name: load_config(name) for name in _RECIPES}
         same = [name for name, config in recipes.items() if config.method == begun[0]]
-        return next(
-            (n for n in same if recipes[n].model.backbone == begun[1]), [*same, "photos"][0]
-        )
+        exact = [name for name in same if recipes[name].model.backbone == begun[1]]
+        return (exact or same or ["photos"])[0]
     from turing_jax.data.discovery.folders import is_mvtec
 
     if not is_mvtec(local_path(data)):

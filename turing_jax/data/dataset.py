@@ -95,11 +95,10 @@ def _indexed(
     known = sorted(np.unique(splits["train"].labels).tolist(), key=classes.natural_order)
     known, names = (list(range(len(names))), names) if names else (known, known)
     wanted = set(map(classes.composed, items(config.data.classes)))
-    if odd := wanted - {classes.composed(str(name)) for name in names}:
+    spelt = [classes.composed(str(name)) for name in names]
+    if odd := wanted - set(spelt):
         raise TuringError(f"data.classes: {config.data.name} has no class {min(odd)!r}")
-    kept = [
-        at for at, name in enumerate(names) if not wanted or classes.composed(str(name)) in wanted
-    ]
+    kept = [at for at, name in enumerate(spelt) if not wanted or name in wanted]
     kind_of(config).check_class_count(len(kept), config)
     index, found = np.full(len(names), -1), {}
     index[kept] = range(len(kept))
@@ -237,12 +236,8 @@ def _generated(config: Config, dataset: Dataset) -> Iterator[OodPart]:
 
 def load_ood(config: Config, dataset: Dataset) -> dict[str, list[OodPart]]:
     """Open every OOD set, so that a missing one is found before training."""
-    data, kind, reader, exclusions = (
-        config.data,
-        kind_of(config),
-        dataset.reader,
-        dataset.exclusions,
-    )
+    data, kind = config.data, kind_of(config)
+    reader, exclusions = dataset.reader, dataset.exclusions
     sets = {GENERATED: list(_generated(config, dataset))} if data.shifts else {}
     lists = openood.ood_lists(Path(data.name).expanduser()) if is_openood(data.name) else {}
     for name, path in lists.items():

@@ -133,9 +133,8 @@ def near_copies(
     label, class_sizes = group_sizes(labels)
     all_pairs |= len(x) * (len(x) - start) <= _MOST_FOR_ALL_PAIRS**2
     cells, found = [np.arange(len(x))] if all_pairs else list(_cells(x)), []
-    for rows, ratio in _isolated(
-        len(x), _links(x, np.arange(start, len(x)), farthest, cells), farthest
-    ):
+    links = _links(x, np.arange(start, len(x)), farthest, cells)
+    for rows, ratio in _isolated(len(x), links, farthest):
         # A cluster that is much of its class is one of that class's looks, and no set of copies.
         parts = _PARTS_IF_SMALL if len(rows) <= _SMALL_CLUSTER else _PARTS_IF_LARGE
         if len(rows) <= class_sizes[label[min(rows)]] / parts:
@@ -169,9 +168,8 @@ def _rings(square: np.ndarray, radii: np.ndarray, angles: np.ndarray) -> np.ndar
 def _with_contrast(strengths: np.ndarray, contrast: float) -> np.ndarray:
     """The first number parts a picture from a copy that darkness has ruined."""
     pattern = strengths.ravel()[1:]
-    return np.r_[
-        _CONTRAST_WEIGHT * np.log(contrast + 1), pattern / (np.linalg.norm(pattern) + 1e-3)
-    ]
+    pattern = pattern / (np.linalg.norm(pattern) + 1e-3)
+    return np.r_[_CONTRAST_WEIGHT * np.log(contrast + 1), pattern]
 
 
 def sketch(pixels: np.ndarray) -> np.ndarray:

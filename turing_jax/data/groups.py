@@ -1,6 +1,5 @@
 """Which samples are copies of each other, which belong together, and which a model has seen."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from turing_jax.data.classes import folded
 from turing_jax.data.duplicates import near_copies, same_details
 from turing_jax.data.images.decode import FRAME
 from turing_jax.data.readers import Pictures, Reader
-from turing_jax.data.samples import ExclusionLog, Samples
+from turing_jax.data.samples import ExclusionLog, Samples, short_hashes
 from turing_jax.errors import TuringError
 from turing_jax.grouping import Grouping, connected, firsts, group_sizes, grouped_by, merged
 from turing_jax.posthoc.neighbours import nearest_of_others
@@ -70,9 +69,8 @@ def choose_grouper(samples: Samples, setting: str) -> Grouper:
         if (count := len(set(names) - {""})) >= enough:
             note(f"  {count} {what} are taken as groups; data.groups='.*' would part them")
             return Grouper(what, common)
-        if count > 1 and len(set(zip(names, samples.labels, strict=True))) > len(
-            set(samples.labels)
-        ):
+        within_classes = set(zip(names, samples.labels, strict=True))
+        if count > 1 and len(within_classes) > len(set(samples.labels)):
             note(f"  {count} {what} are too few to be taken as groups; data.groups can name them")
     return Grouper()
 
@@ -185,9 +183,7 @@ def contradicted(samples: Samples) -> np.ndarray:
 
 
 def _fingerprints(names: Iterable[str]) -> np.ndarray:
-    return np.frombuffer(
-        b"".join(hashlib.sha256(os.fsencode(n)).digest()[:8] for n in names), "<i8"
-    )
+    return short_hashes(map(os.fsencode, names))
 
 
 class Fingerprints(NamedTuple):
@@ -219,10 +215,8 @@ class Fingerprints(NamedTuple):
         """By its group's name; or if it is in none, by its patient or any of its subfolders."""
         known, blank = set(self.groups.tolist()), [""] * len(samples)
         columns = (blank if c is None else c for c in (samples.patients, samples.folders))
-        found = []
-        for group, patient, path in zip(
-            _named(samples.group_names, samples), *columns, strict=True
-        ):
+        found, groups = [], _named(samples.group_names, samples)
+        for group, patient, path in zip(groups, *columns, strict=True):
             names = [group] if group else map(folded, [patient, *path.split("/")])
             found.append(not known.isdisjoint(_fingerprints(names).tolist()))
         return np.array(found, bool)

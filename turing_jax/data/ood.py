@@ -36,9 +36,8 @@ def _shot_noise(picture: Image.Image, photons: float, rng: np.random.Generator) 
 
 def _impulse_noise(picture: Image.Image, share: float, rng: np.random.Generator) -> np.ndarray:
     pixels = np.asarray(picture)
-    return np.where(
-        rng.random(pixels.shape) < share, 255 * rng.integers(0, 2, pixels.shape), pixels
-    )
+    struck = rng.random(pixels.shape) < share
+    return np.where(struck, 255 * rng.integers(0, 2, pixels.shape), pixels)
 
 
 def _blur(picture: Image.Image, radius: float, _: np.random.Generator) -> Image.Image:

@@ -119,10 +119,8 @@ class Pictures(Preprocessing, Reader):
             return None
         named = role != "strays" and found.labels is not None and source.class_names()
         labels = np.array(named)[found.labels] if named else found.labels
-        resized = found.sizes is not None
-        return found.replace(
-            images=Images(found.images.pixels, None if resized else self), labels=labels
-        )
+        resizing = self if found.sizes is None else None  # one with sizes is resized already
+        return found.replace(images=Images(found.images.pixels, resizing), labels=labels)
 
     def _listed(self, name: str, role: str, hints: Hints) -> Samples | None:
         if role == "strays" and is_folder(name):

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +34,10 @@ _MEANINGS = {
 
 def set_aside_text(count: int, where: str, reason: str) -> str:
     return counted(count, f"{where} image[s] {_MEANINGS[reason]}")
+
+
+def short_hashes(contents: Iterable[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(hashlib.sha256(each).digest()[:8] for each in contents), "<i8")
 
 
 class Images:
@@ -122,10 +126,7 @@ class Samples:
     @cached_property
     def hashes(self) -> np.ndarray:
         """Of the content as a model takes it."""
-        rows = (row for chunk in self.images.chunks() for row in chunk)
-        return np.frombuffer(
-            b"".join(hashlib.sha256(r.tobytes()).digest()[:8] for r in rows), "<i8"
-        )
+        return short_hashes(row.tobytes() for chunk in self.images.chunks() for row in chunk)
 
     def replace(self, rows: Any = slice(None), **columns: Any) -> "Samples":
         """The same content with other columns, so that it is not hashed again."""
@@ -177,9 +178,8 @@ class Samples:
 
     def own_size(self, row: int | np.integer) -> tuple[int, int]:
         """The height and width of the picture as it was given."""
-        return tuple(
-            self.images.pixels.shape[1:3] if self.sizes is None else self.sizes[row].tolist()
-        )
+        size = self.images.pixels.shape[1:3] if self.sizes is None else self.sizes[row].tolist()
+        return tuple(size)
 
     def picture(self, row: int | np.integer) -> np.ndarray | None:
         """Pixels to show; embeddings have none."""

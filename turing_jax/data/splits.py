@@ -179,9 +179,8 @@ class Splitter:
         """A published set's hold-out is drawn in random order already."""
         if self.parts.published and not (self.parts.stratified or self.parts.val):
             return holdout
-        return holdout[
-            np.random.default_rng([self.seed, _SHUFFLE_STREAM]).permutation(len(holdout))
-        ]
+        rng = np.random.default_rng([self.seed, _SHUFFLE_STREAM])
+        return holdout[rng.permutation(len(holdout))]
 
     def shared_with(self, train: np.ndarray, holdout: np.ndarray) -> np.ndarray:
         return np.isin(self.pool.groups[holdout], self.pool.groups[train])
@@ -212,17 +211,15 @@ class Splitter:
         train, test = self.train[~self.pool.sampled[self.train]], self.train[:0]
         share = self.parts.config.data.holdout
         by_class = partial(stratified_split, seed=self.seed)
+        to_test = partial(by_class, fraction=_TEST_SHARE, stream=_TEST_STREAM)
+        to_hold_out = partial(by_class, fraction=share, stream=_HOLDOUT_STREAM)
         if self.parts.test is None:
-            train, test = self._cut(
-                train, partial(by_class, fraction=_TEST_SHARE, stream=_TEST_STREAM)
-            )
+            train, test = self._cut(train, to_test)
         train = self._subset(train)
         if self.parts.val:
             holdout = self._subset(self.val)
         elif self.parts.stratified:
-            train, holdout = self._cut(
-                train, partial(by_class, fraction=share, stream=_HOLDOUT_STREAM)
-            )
+            train, holdout = self._cut(train, to_hold_out)
         else:
             train, holdout = self._cut(train, lambda y: holdout_split(len(y), share, self.seed))
         holdout = self.shuffled(holdout)
@@ -264,10 +261,8 @@ class Dataset:
         ordinary = [self.ordinary.images.digest()] if self.ordinary else []
         if self.defects:
             masks = [] if self.defects.masks is None else filter(None, self.defects.masks)
-            ordinary += [
-                self.defects.images.digest(),
-                *(digest(read_mask(m).tobytes()) for m in masks),
-            ]
+            ordinary.append(self.defects.images.digest())
+            ordinary += [digest(read_mask(mask).tobytes()) for mask in masks]
         if self.products:
             ordinary.append(digest((self.train + self.holdout).products.tolist()))
         return digest((self.class_names, parts, *ordinary))
@@ -332,6 +327,7 @@ def divided(parts: Parts, split: Split) -> Dataset:
         known &= copied_from(train + holdout + ordinary, test, parts.reader)
     test = exclusions.without(test, known, "test", "seen")
     labelled = [] if parts.published else filter(None, (parts.train, parts.val, parts.test))
+    defects = parts.defects.replace(labels=np.full(len(parts.defects), -1))
     return Dataset(
         parts.class_names,
         parts.reader,
@@ -340,9 +336,7 @@ def divided(parts: Parts, split: Split) -> Dataset:
         test,
         unseen=tested.select(tested.labels < 0),
         ordinary=ordinary,
-        defects=_numbered_apart(
-            parts.defects.replace(labels=np.full(len(parts.defects), -1)), parts
-        ),
+        defects=_numbered_apart(defects, parts),
         strays=strays.select(strays.given_labels == NONE_OF_THESE) if strays else strays,
         traffic=traffic,
         products=parts.products,

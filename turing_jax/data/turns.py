@@ -35,11 +35,8 @@ def lie_at_any_angle(images: Images) -> bool:
 def turned_copies(samples: Samples, setting: str) -> tuple[Samples, np.ndarray]:
     """Also return each one's original. Many pictures show all angles already, and get none."""
     angles = min(_MOST_ANGLES, _ENOUGH_VIEWS // len(samples))
-    if (
-        angles < 2
-        or setting == "no"
-        or (setting == "auto" and not lie_at_any_angle(samples.images))
-    ):
+    wanted = angles > 1 and setting != "no"
+    if not (wanted and (setting == "yes" or lie_at_any_angle(samples.images))):
         return samples.select(slice(0)), np.empty(0, int)
     note(f"Parts lie at any angle, so each is learnt at {angles}; inspect.turns=no stops that")
     pixels = [

@@ -250,9 +250,8 @@ class Model(ModelState):
         names = self.verdict_outputs(explain, maps) + ("features",) * embed
 
         def judged(samples: Samples) -> prediction.Prediction:
-            return prediction.verdicts_of(
-                self, self.computed(names, samples.images), samples, limits, maps
-            )
+            found = self.computed(names, samples.images)
+            return prediction.verdicts_of(self, found, samples, limits, maps)
 
         # A map takes far more memory than the pixels that the model sees.
         return map(judged, self._chunks(inputs, few=maps))
@@ -269,8 +268,5 @@ def load(
 
     `quick_start` answers the first image sooner on a CPU, and later ones more slowly.
     """
-    return Model(
-        **vars(load_state(local_path(path), backbone)),
-        batch_size=batch_size,
-        quick_start=quick_start,
-    )
+    state = load_state(local_path(path), backbone)
+    return Model(**vars(state), batch_size=batch_size, quick_start=quick_start)

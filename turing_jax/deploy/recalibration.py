@@ -82,23 +82,18 @@ def _warn_if_far_off(verdict: Verdict, held: Scored) -> None:
         right, then = held.head.prediction == labels, 1 - before.wrong.mean()
         note(f"Accuracy is {right.mean():.1%} on them, and was {then:.1%}")
         if _fell(1 - before.wrong, right):
-            warnings.warn(
-                f"accuracy has fallen from {then:.1%} to {right.mean():.1%}; {_ADVICE}",
-                stacklevel=4,
-            )
+            fall = f"accuracy has fallen from {then:.1%} to {right.mean():.1%}"
+            warnings.warn(f"{fall}; {_ADVICE}", stacklevel=4)
     elif signs:
-        warnings.warn(
-            f"accuracy has probably fallen at this site: {' and '.join(signs)}; {_ADVICE}",
-            stacklevel=4,
-        )
+        fall = f"accuracy has probably fallen at this site: {' and '.join(signs)}"
+        warnings.warn(f"{fall}; {_ADVICE}", stacklevel=4)
 
 
 def _check_all_good(samples: Samples, unknown: dict[str, int], model: ModelState) -> None:
     """Of several folders, only one that is called good settles which are."""
     known = model.description.class_names if (samples.labels != UNKNOWN).any() else []
-    if known and (
-        model.description.products or unknown and (known == [GOOD] or model.task == "inspection")
-    ):
+    others_are_defects = known == [GOOD] or model.task == "inspection"
+    if known and (model.description.products or unknown and others_are_defects):
         return
     parents = {str(PurePath(name).parent) for name in samples.names}
     folders = sorted({*unknown, *map(str, known)} if unknown else parents)
@@ -117,16 +112,14 @@ def _ordinary(
     recurring: bool,
     exclusions: ExclusionLog,
 ) -> Samples:
-    given = model.description.reader.read(
-        images, labels, groups, "val", assessment.hints_for(model)
-    )
+    hints = assessment.hints_for(model)
+    given = model.description.reader.read(images, labels, groups, "val", hints)
     samples = assessment.labelled_for(model, given, "val")
     # A site that numbers its groups from 0 does not mean the model's by that.
     recurring |= set(samples.group_names) == set(map(str, range(len(set(samples.group_names)))))
     unknown = assessment.unknown_in(samples)
-    samples = assessment.without_seen(
-        samples, assessment.seen_by(model, samples, recurring), "calibration", exclusions
-    )
+    seen = assessment.seen_by(model, samples, recurring)
+    samples = assessment.without_seen(samples, seen, "calibration", exclusions)
     one_class, foreign = not model.description.class_names[1:], (samples.labels == UNKNOWN).all()
     if labels is None and one_class:
         _check_all_good(samples, unknown, model)
@@ -165,13 +158,10 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any, recurring: bo
     if _is_lost(scorer.verdict, held):
         raise TuringError(f"the model can no longer tell its classes apart on these; {_ADVICE}")
     _warn_if_far_off(scorer.verdict, held)
-    if (now := len(set(held.samples.groups))) < min(
-        before := scorer.verdict.calibration_size, _AMPLE
-    ):
-        message = (
-            f"the old threshold came from {before} images or groups, and the new one from {now}"
-        )
-        warnings.warn(f"{message}, so its rate is less sure", stacklevel=3)
+    before, now = scorer.verdict.calibration_size, len(set(held.samples.groups))
+    if now < min(before, _AMPLE):
+        sizes = f"the old threshold came from {before} images or groups, and the new one from {now}"
+        warnings.warn(f"{sizes}, so its rate is less sure", stacklevel=3)
     strays = others, encode(others, "strays") if others else encoded
     size = model.description.config.eval.batch_size
     scorer.head.recalibrate(scorer.verdict, held, encoded.select(held.extra["row"]), strays, size)

@@ -63,9 +63,8 @@ def labelled_for(model: ModelState, samples: Samples, role: str) -> Samples:
         names = [composed(str(n)) for n in samples.labels.tolist()]
         # In calibration, a folder of another name is not taken for a model's only class.
         match = among if role == "val" and model.task == "one_class" else model.kind.match_labels
-        samples = samples.replace(
-            labels=class_indices(names, classes, match), given_labels=np.array(names)
-        )
+        labels = class_indices(names, classes, match)
+        samples = samples.replace(labels=labels, given_labels=np.array(names))
     elif not classes[1:]:
         samples = samples.replace(labels=np.zeros(len(samples), int))
     if (samples := samples.completed()).sampled.any():
@@ -229,10 +228,8 @@ def assess(
             )
             write_text(scratch / _REPORT, page)
             if rival:
-                write_text(
-                    scratch / _CHANGED,
-                    as_csv([list(map(str, row[:-2])) for row in (Change._fields, *changed)]),
-                )
+                table = [list(map(str, row[:-2])) for row in (Change._fields, *changed)]
+                write_text(scratch / _CHANGED, as_csv(table))
             write_text(scratch / _SET_ASIDE, as_csv(exclusions.table()))
             np.savez(scratch / _SCORES, **scores, **_names({"test": [OodPart("", test)]} | sets))
             write_json(scratch / _METRICS, metrics)

@@ -119,9 +119,8 @@ def _checked_rates(
     found["flagged"] += _by_class(
         flagged[right], test.select(right), classes, allowed, of_each, False
     )
-    if classes[1:] and not conformal.shortfall(
-        len(held.truth), uncovered := round(1 - coverage, 9)
-    ):
+    uncovered = round(1 - coverage, 9)
+    if classes[1:] and not conformal.shortfall(len(held.truth), uncovered):
         least = verdict.least_probabilities(len(classes), coverage)[test.labels]
         missed = np.exp(-inside["losses"][:, 1]) < least * (1 - 1e-6)
         found["uncovered"] = [_measured(missed, test.groups, uncovered, len(held.truth))]
@@ -212,9 +211,8 @@ def _verdicts(outputs: Batch, verdict: Verdict) -> dict[str, Any]:
 
 
 def _stored(name: str, outputs: Batch, verdict: Verdict) -> Batch:
-    columns = scores_in(outputs) | {
-        key: outputs[key] for key in (*_PER_IMAGE, MAP, PRODUCT) if key in outputs
-    }
+    columns = scores_in(outputs)
+    columns |= {key: outputs[key] for key in (*_PER_IMAGE, MAP, PRODUCT) if key in outputs}
     for source, values in zip(verdict.reasons, outputs["evidence"].T, strict=True):
         columns[f"evidence_{source}"] = values
     return {f"{name}/{key}": values for key, values in columns.items()}

@@ -43,22 +43,13 @@ def read_runs(folders: Iterable[Path], *, timed: bool = False) -> list[compariso
         settings |= {name: ",".join(sorted(items(config[name]))) for name in _SETS}
         settings["eval.shift_images"] = config.eval.shift_images if config.data.shifts else 0
         # A format that has no digest of the whole source tells its data apart only by seed.
-        settings["images"] = (
-            "" if is_published(config.data.name) else record.get("source_sha256", "")[:8]
-        )
+        source = record.get("source_sha256", "")[:8]
+        settings["images"] = "" if is_published(config.data.name) else source
         metrics = read_json(folder / "metrics.json")
         if epoch := record.get("scored_epoch"):
             settings["scored_epoch"] = f"{epoch:.4g}"
-        runs.append(
-            comparison.Run(
-                config,
-                settings,
-                metrics,
-                _run_time(folder) if timed else None,
-                record["data_sha256"],
-                code_digest(metrics.get("code", {})),
-            )
-        )
+        slower, code = _run_time(folder) if timed else None, code_digest(metrics.get("code", {}))
+        runs.append(comparison.Run(config, settings, metrics, slower, record["data_sha256"], code))
     if not runs:
         raise TuringError("none of these folders holds a finished run")
     return runs

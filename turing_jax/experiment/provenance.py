@@ -102,9 +102,8 @@ def _class(kind: type, seen: set[int]) -> Any:
 
 def code_record(config: Config) -> dict[str, Any]:
     """`outside_sha256` has the method and the detectors that are not this package's, by name."""
-    used: dict[str, type] = {
-        name: detectors.DETECTORS[name] for name in detectors.named(config.posthoc.detectors)
-    }
+    names = detectors.named(config.posthoc.detectors)
+    used: dict[str, type] = {name: detectors.DETECTORS[name] for name in names}
     used |= {config.method: METHODS[config.method]} if config.method in METHODS else {}
     outside = {
         name: digest(_class(kind, {id(kind)}))

@@ -1,11 +1,10 @@
 """Further models from a run, which is only read: of one checkpoint, and with 8-bit weights."""
 
 import os
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flax import nnx
 
@@ -13,7 +12,7 @@ from turing_jax.calibration.thresholds import thresholds
 from turing_jax.config import override
 from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source
-from turing_jax.deploy.model import load
+from turing_jax.deploy.model import Model
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results, stages
 from turing_jax.experiment.run_folder import Job, RunFolder, Snapshot, read_run
@@ -21,7 +20,7 @@ from turing_jax.export.onnx_model import check_room_for, export_onnx, int8_encod
 from turing_jax.heads.encoders import FrozenBackbone
 from turing_jax.models.backbones import backbone_of
 from turing_jax.runtime.outputs import check_output
-from turing_jax.runtime.storage import digest, local_path, read_json
+from turing_jax.runtime.storage import digest, read_json
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import steps_in_an_epoch
 from turing_jax.training.progress import read_lines
@@ -63,9 +62,8 @@ def score_checkpoint(
         raise TuringError(f"{folder.path} is no run's folder: it has no config.json")
     if not folder.checkpoints.is_dir():
         raise TuringError(f"{folder.path} has no checkpoints; only a network that trains has any")
-    job = stages.prepare(
-        override(read_run(folder.path)[0], settings or {}), folder, source, backbone
-    )
+    config = override(read_run(folder.path)[0], settings or {})
+    job = stages.prepare(config, folder, source, backbone)
     folder.check(job.config, job.facts)
     snapshot = _snapshot(job, epoch, step)
     name = f"epoch{snapshot.epoch:.0f}" if snapshot.epoch % 1 == 0 else f"step{snapshot.step}"
@@ -76,18 +74,10 @@ def score_checkpoint(
 
 
 def export_int8(
-    run: str | os.PathLike[str],
-    path: str | os.PathLike[str],
-    false_alarm_rate: float | None = None,
-    *,
-    error_rate: float | None = None,
-    coverage: float | None = None,
-    miss_rate: float | None = None,
-    **form: bool,
+    model: Model, path: Path, rates: Sequence[float | None] = (), **form: bool
 ) -> dict[str, Any]:
     """Solve and calibrate anew through the 8-bit graph, write it, and return its test metrics."""
-    folder, model = RunFolder(run), load(run)
-    rates = false_alarm_rate, error_rate, coverage, miss_rate
+    folder = RunFolder(cast(Path, model.home).parent)
     frozen = isinstance(model.scorer.encoder, FrozenBackbone)
     if not frozen or backbone_of(model.description.config).patch == 1:
         raise TuringError("--int8 is for a frozen ViT, as in photos, photos_large and inspect")
@@ -96,15 +86,12 @@ def export_int8(
             "--int8 reads the training images again, so it needs a run's folder, with the model "
             "that the run made"
         )
-    check_output(local_path(path), model.home)
-    check_room_for(model, local_path(path), int8=True)
-    thresholds(model.scorer.verdict, len(model.class_names), *rates)
+    check_output(path, model.home)
+    check_room_for(model, path, int8=True)
+    thresholds(model.scorer.verdict, len(model.class_names), *rates)  # refuses before the work
     job = stages.prepare(read_run(folder.path)[0], folder, None, None)
     if job.origin["data_sha256"] != model.origin["data_sha256"]:
         raise TuringError(f"the training images of {folder.path} have changed; train it again")
     outcome = stages.fitted(job, encoding=int8_encoding)
-    limits = thresholds(outcome.model.scorer.verdict, len(model.class_names), *rates)
-    for text in limits.notes:
-        warnings.warn(text, stacklevel=2)
-    export_onnx(outcome.model, local_path(path), limits, int8=True, **form)
+    export_onnx(outcome.model, path, Model(**vars(outcome.model)).limits(*rates), int8=True, **form)
     return results.measure(job, outcome)[0]

@@ -33,12 +33,9 @@ from turing_jax.training.progress import Events, tested_part
 
 
 def _history(job: Job) -> dict[str, np.ndarray]:
-    path = job.folder.history
-    return (
-        read_numpy(path, ("rows", "rate", "logging_share"))
-        if path.exists()
-        else {"rows": np.empty((0, 2))}
-    )
+    if not job.folder.history.exists():
+        return {"rows": np.empty((0, 2))}
+    return read_numpy(job.folder.history, ("rows", "rate", "logging_share"))
 
 
 class Outcome(NamedTuple):
@@ -76,9 +73,8 @@ def _contradicted(left_out: Scored, class_names: list[Any]) -> Iterator[Doubtful
 def measure(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples]:
     """Also return the samples that the figures are of: without a test split, those left out."""
     model, history, test = outcome.model, _history(job), job.dataset.test
-    evaluator = Evaluator(
-        model, outcome.encode, job.config.eval.batch_size, model.scorer.head.mesh()
-    )
+    size, mesh = job.config.eval.batch_size, model.scorer.head.mesh()
+    evaluator = Evaluator(model, outcome.encode, size, mesh)
     left_out = outcome.left_out.fair() if outcome.left_out and not test else None
     metrics, scores = evaluate(evaluator, left_out or test, job.ood)
     tested = left_out.samples if left_out else test
@@ -92,11 +88,7 @@ def measure(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples]
         metrics["train"]["logging_share"] = float(history["logging_share"])
     if job.snapshot:
         metrics["train"]["scored_epoch"] = job.snapshot.epoch
-    metrics |= {
-        "code": job.code,
-        "model": outcome.model.id,
-        "set_aside": job.dataset.exclusions.counts(),
-    }
+    metrics |= {"code": job.code, "model": model.id, "set_aside": job.dataset.exclusions.counts()}
     return metrics | {"left_out": not len(job.dataset.test)}, scores, tested
 
 

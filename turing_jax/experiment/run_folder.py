@@ -124,9 +124,9 @@ class RunFolder:
 
     def as_begun(self, config: Config) -> Config:
         config = self._with_its_sources(config)
-        return (
-            with_its_recipe(config, self.stored(), self.path) if kind_of(config).resumes else config
-        )
+        if not kind_of(config).resumes:
+            return config
+        return with_its_recipe(config, self.stored(), self.path)
 
     def dataset(
         self, config: Config, source: Source | Listing | None = None
@@ -156,14 +156,8 @@ class RunFolder:
             save_arrays(self.split_rows, rows | {"of": dataset.split_digest})
 
     def checksums(self) -> dict[str, str]:
-        results: tuple[Path, ...] = (
-            self.history,
-            self.scores,
-            self.report,
-            self.doubtful,
-            self.set_aside,
-        )
-        results += self.split, self.names, self.model / RECORD
+        results = [self.history, self.scores, self.report, self.doubtful, self.set_aside]
+        results += [self.split, self.names, self.model / RECORD]
         return {path.name: storage.sha256(path) for path in results if path.is_file()}
 
     def results_for(self, inputs_digest: str) -> dict[str, Any] | None:

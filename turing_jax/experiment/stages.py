@@ -56,9 +56,8 @@ def _pretrained(config: Config, backbone: nnx.Module | None, begun: dict[str, An
     else:
         name = backbones.weights_name(config)
         checksum, revision = sha256(find_weights(name)), revision_of(name)
-    moments: Any = (
-        begun.get("backbone_moments") if begun else backbones.moments_of(config, checksum)
-    )
+    stored: Any = begun.get("backbone_moments")
+    moments: Any = stored if begun else backbones.moments_of(config, checksum)
     return Pretrained(checksum, revision, moments and tuple(map(tuple, moments)))
 
 
@@ -227,7 +226,7 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
             # No result is touched until the new ones are in hand.
             outcome = fitted(job, has_network, current)
             metrics, scores, tested = results.measure(job, outcome)
-            if outcome.model.scorer.verdict.traffic.all() and job.dataset.class_names[1:]:
+            if outcome.model.scorer.verdict.has_met_traffic and job.dataset.class_names[1:]:
                 metrics["sample"] = results.of_the_sample(job, outcome.model)
             barrier()
             if is_writer():
@@ -235,9 +234,8 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
                 folder.record(config, job.facts, training=not (resumes or current))
                 if not (current and saved_model.is_saved(outcome.model, folder.model)):
                     saved_model.save_model(outcome.model, folder.model)
-                metrics = results.write(
-                    job, outcome, metrics | {"inputs_sha256": inputs_digest}, scores, tested
-                )
+                metrics["inputs_sha256"] = inputs_digest
+                metrics = results.write(job, outcome, metrics, scores, tested)
             barrier()
     cache.tidy()
     return metrics

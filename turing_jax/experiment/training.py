@@ -54,15 +54,11 @@ class _Holdout:
     def __init__(self, job: Job, method: Method, mesh: Mesh) -> None:
         count = job.config.log.holdout_images
         if count < 0:
-            affordable = (
-                len(job.dataset.train) // _TRAINED_PER_JUDGED // (3 if method.frozen else 1)
-            )
-            count = max(_FEWEST_JUDGED, affordable)
+            affordable = len(job.dataset.train) // _TRAINED_PER_JUDGED
+            count = max(_FEWEST_JUDGED, affordable // 3 if method.frozen else affordable)
         self.samples = halves_of(job.dataset.holdout)[0].select(slice(count))
-        network = _Predictions(method, job.description)
-        self.run = BatchedForward(
-            network, ("heads",), job.config.eval.batch_size, mesh, prepare=False
-        )
+        network, size = _Predictions(method, job.description), job.config.eval.batch_size
+        self.run = BatchedForward(network, ("heads",), size, mesh, prepare=False)
 
     def accuracies(self, arrays: dict[str, Array]) -> list[float]:
         """The arrays stay on the devices: a trip to the host takes longer than the images do."""
@@ -137,9 +133,8 @@ def _train(job: Job) -> Method:
         )
     # Built before anything is written, so that a bad setting does not claim the folder.
     method = description.build_method(job.backbone)
-    feed = Feed(
-        part.images, part.labels, config, mesh_of(method, mesh_for(config.train.batch_size))
-    )
+    mesh = mesh_of(method, mesh_for(config.train.batch_size))
+    feed = Feed(part.images, part.labels, config, mesh)
     kept = [epoch * feed.steps_per_epoch for epoch in numbers(config, "log.keep_epochs", int)]
     checkpoints = Checkpoints(folder.checkpoints, kept)
     done = max(checkpoints.steps(), default=0)

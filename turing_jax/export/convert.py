@@ -302,14 +302,11 @@ def emit_in_int8(
     float sum can depend on the batch, and rounding to 8 bits would blow that up."""
     body = Graph("row", in_int8=True)
     ((result, form),) = emit(body, function, "row", like)
-    given, found = (
-        declare("row", like.dtype, like.shape, 1),
-        declare(result, form.dtype, form.shape[1:], 1),
-    )
+    given = declare("row", like.dtype, like.shape, 1)
+    found = declare(result, form.dtype, form.shape[1:], 1)
     inner = helper.make_graph(body.nodes, "row", [given], [found], list(body.initializers.values()))
-    rows = graph.op(
-        "Scan", graph.op("Unsqueeze", x, graph.integers([1])), body=inner, num_scan_inputs=1
-    )
+    batches_of_one = graph.op("Unsqueeze", x, graph.integers([1]))
+    rows = graph.op("Scan", batches_of_one, body=inner, num_scan_inputs=1)
     return graph.reshape(rows, form.shape), form
 
 

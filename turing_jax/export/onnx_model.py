@@ -144,11 +144,10 @@ def export_onnx(
     reader, taken = description.reader, graph_input(description.reader, deep=uint16)
     like, nodes = jax.ShapeDtypeStruct(reader.shape, reader.dtype), graph.Graph(reader.input_name)
     x = taken.fitted(nodes)
-    x, form = (
-        convert.emit_in_int8(nodes, encoded, x, like)
-        if int8
-        else convert.emit(nodes, encoded, x, like)[0]
-    )
+    if int8:
+        x, form = convert.emit_in_int8(nodes, encoded, x, like)
+    else:
+        ((x, form),) = convert.emit(nodes, encoded, x, like)
     like = jax.ShapeDtypeStruct(form.shape[1:], form.dtype)
     outputs = dict(zip(names, convert.emit(nodes, verdict, x, like), strict=True))
     if accepting and not portable:
@@ -159,25 +158,16 @@ def export_onnx(
         grid, form = outputs[MAP]
         heat = enlarge_map(nodes, grid, form.shape[1:], reader.input_name, reader)
         outputs[MAP] = heat, SimpleNamespace(dtype=np.float32, shape=("batch", "height", "width"))
-    exported = convert.finish(
-        nodes, convert.declare(reader.input_name, taken.dtype, taken.shape), outputs
-    )
+    given = convert.declare(reader.input_name, taken.dtype, taken.shape)
+    exported = convert.finish(nodes, given, outputs)
     probe = probe_of(taken, lambda x: verdict(encoded(x))[names.index("uncertainty")], int8)
-    held = scorer.verdict.calibration_size
-    facts = {
-        "class_names": description.class_names,
-        "reasons": scorer.verdict.reasons,
-        "false_alarm_rate": limits.false_alarm_rate,
-        **(
-            {"map_threshold": np.squeeze(limits.score_above).tolist()}
-            if MAP in outputs and held
-            else {}
-        ),
-        **({"products": description.products} if description.products else {}),
-        "id": model.id,
-        **taken.facts(),
-        "probe": probe,
-    }
+    facts: dict[str, Any] = {"class_names": description.class_names, "id": model.id, "probe": probe}
+    facts |= {"reasons": scorer.verdict.reasons, "false_alarm_rate": limits.false_alarm_rate}
+    facts |= taken.facts()
+    if MAP in outputs and scorer.verdict.calibration_size:
+        facts["map_threshold"] = np.squeeze(limits.score_above).tolist()
+    if description.products:
+        facts["products"] = description.products
     onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in facts.items()})
     onnx.checker.check_model(exported)
     check_probe(content := exported.SerializeToString(), probe)

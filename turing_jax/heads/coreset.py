@@ -82,9 +82,8 @@ class Coreset(NamedTuple):
         points = np.concatenate([read(row)[places[rows == row]] for row in np.unique(rows)])
         chosen = _least_explained(points, count, ridge)
         points, owners = points[chosen], groups[rows[chosen]]
-        return cls(
-            points, owners, *_replacement_points(read, groups, points, owners, sketch), ridge
-        )
+        replacements = _replacement_points(read, groups, points, owners, sketch)
+        return cls(points, owners, *replacements, ridge)
 
     def _factor(self, kernel: np.ndarray) -> np.ndarray:
         kernel[np.diag_indices_from(kernel)] = 1 + self.ridge
@@ -100,11 +99,8 @@ class Coreset(NamedTuple):
         """Yield each picture's row and `log_gaps`, with its own group's points replaced."""
         whole = _kernel(self.points, self.points)
         for group in np.unique(groups):
-            own = self.owners == group
-            points, kernel = (
-                np.where(own[:, None], self.replacement_points, self.points),
-                whole.copy(),
-            )
+            own, kernel = self.owners == group, whole.copy()
+            points = np.where(own[:, None], self.replacement_points, self.points)
             kernel[own] = _kernel(points[own], points)
             kernel[:, own] = kernel[own].T
             # A point with no replacement is put out of every vector's reach.
@@ -161,10 +157,8 @@ def fit_process(
         mean += x.mean(0, np.float64) / len(groups)
         square += np.square(x, dtype=np.float64).mean(0) / len(groups)
     spread = np.sum(square - mean**2, -1, keepdims=True).clip(0) * len(x[0])
-    process: dict[str, Any] = {
-        "centre": np.float32(mean),
-        "scale": np.float32((spread + 1e-6) ** -0.5),
-    }
+    scale = (spread + 1e-6) ** -0.5
+    process: dict[str, Any] = {"centre": np.float32(mean), "scale": np.float32(scale)}
 
     def rows_of(row: int) -> np.ndarray:
         return standardised(process, read(row))

@@ -4,6 +4,7 @@ import contextlib
 import math
 import sqlite3
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,19 +122,14 @@ class Axis(NamedTuple):
     def of(cls, patches: int, longest: int, overlap: int) -> "Axis":
         count = max(1, math.ceil((patches - overlap) / (longest - overlap)))
         length = math.ceil((patches + (count - 1) * overlap) / count)
-        return cls(
-            length, tuple(np.linspace(0, patches - length, count).round().astype(int).tolist())
-        )
+        starts = np.linspace(0, patches - length, count).round().astype(int)
+        return cls(length, tuple(starts.tolist()))
 
     def kept(self) -> list[slice]:
         """Each tile's part, which ends in the middle of its overlap with the next."""
-        seams = [
-            (a + self.length + b) // 2 for a, b in zip(self.starts, self.starts[1:], strict=False)
-        ]
-        ends = [0, *seams, self.starts[-1] + self.length]
-        return [
-            slice(ends[at] - start, ends[at + 1] - start) for at, start in enumerate(self.starts)
-        ]
+        seams = [(a + self.length + b) // 2 for a, b in pairwise(self.starts)]
+        spans = zip(pairwise([0, *seams, self.starts[-1] + self.length]), self.starts, strict=True)
+        return [slice(begin - start, end - start) for (begin, end), start in spans]
 
 
 class Tiling(NamedTuple):

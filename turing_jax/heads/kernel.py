@@ -70,9 +70,8 @@ class _Products(NamedTuple):
 
     def of_directions(self) -> "_Products":
         rows, points = (1 / (squares + 1e-20) for squares in self[:2])
-        return _Products(
-            self.rows * rows, self.points * points, self.between * rows**0.5 * points**0.5
-        )
+        cosines = self.between * rows**0.5 * points**0.5
+        return _Products(self.rows * rows, self.points * points, cosines)
 
     def squared_distances(self) -> Any:
         return self.rows + self.points - 2 * self.between
@@ -152,9 +151,8 @@ class SolvedExits(nnx.Module):
         self, embeddings: Embeddings, labels: np.ndarray, groups: np.ndarray
     ) -> np.ndarray:
         """True for the few rows that are far from all others at some exit, or have no length."""
-        distances = np.column_stack(
-            [outliers.log_knn_distance(x, groups) for x in self._scale(embeddings)]
-        )
+        scaled = self._scale(embeddings)
+        distances = np.column_stack([outliers.log_knn_distance(x, groups) for x in scaled])
         lengths = np.column_stack(list(map(_lengths, embeddings)))
         odd = (abs(lengths - np.median(lengths, axis=0)) > _FAR_LENGTH).any(1)
         odd &= odd.mean() < outliers.MOST_SHARE
@@ -241,9 +239,8 @@ class SolvedExits(nnx.Module):
         xp = raw.gaps.__array_namespace__()
         remoteness = xp.log(xp.maximum(raw.gaps, self.constants.least_variance))
         # The nearest neighbour's distance, less half of what is usual around there.
-        isolation = (
-            raw.distances.min(-1) - xp.asarray(self.head["spacing"])[raw.places].mean(-1) / 2
-        )
+        usual = xp.asarray(self.head["spacing"])[raw.places].mean(-1)
+        isolation = raw.distances.min(-1) - usual / 2
         largest = raw.mean.max(-1) * raw.nearness
         return remoteness, xp.stack([largest, remoteness[:, -1], isolation], axis=1)
 
@@ -319,9 +316,8 @@ class Solved(Head):
 
     def _tables(self, joined: Images) -> Embeddings:
         """Like `split`, of a set that may be too large to hold."""
-        return [
-            derived(lambda x, at=at: self.split(x)[at], joined) for at in range(len(self.shapes))
-        ]
+        exits = range(len(self.shapes))
+        return [derived(lambda x, at=at: self.split(x)[at], joined) for at in exits]
 
     def _features(self, joined: Any) -> Any:
         """What the detectors read: the last exit, its parts on one scale."""

@@ -44,9 +44,8 @@ def raised(regression: Regression, x: Array, of_patches: Array, constants: Const
     """The evidence of (batch, patches), raised where it is high and like a known defect's."""
     batch, patches = of_patches.shape
     places = jax.lax.top_k(of_patches, min(constants.defect_patches, patches))[1]
-    chosen = jnp.where(
-        places[..., None] == np.arange(patches, dtype=np.int32)[None, None], 1.0, 0.0
-    )
+    numbers = np.arange(patches, dtype=np.int32)[None, None]
+    chosen = jnp.where(places[..., None] == numbers, 1.0, 0.0)
     vectors = (chosen @ x.reshape(batch, patches, -1)).reshape(-1, x.shape[-1])
     means = jnp.exp(-squared_distances(vectors, regression["points"]) / 2) @ regression["weights"]
     return of_patches + constants.defect_weight * (means.reshape(batch, -1, 1) * chosen).sum(1)

@@ -30,9 +30,8 @@ def evidence(x: Cells, points: Cells, worst: int) -> Any:
     """The log squared distance from a cell to its nearest, as the mean of the `worst` cells."""
     xp, offsets = x.__array_namespace__(), x[:, None] - points[None]
     gaps = xp.log((offsets * offsets).sum(-1).min(1) + 1e-6)
-    highest = (
-        np.sort(gaps)[:, -worst:] if xp is np else jax.lax.top_k(gaps, min(worst, x.shape[1]))[0]
-    )
+    worst = min(worst, x.shape[1])
+    highest = np.sort(gaps)[:, -worst:] if xp is np else jax.lax.top_k(gaps, worst)[0]
     return highest.mean(-1)
 
 

@@ -217,9 +217,8 @@ class Network(Head):
         moments = [Moments(len(fitting.dataset.class_names)) for _ in self.densities]
         needs = {need: DETECTORS_INPUT + need for need in sorted(detectors.needs - {"head"})}
         needs |= {"last_layer": "last_inputs"} if "last_layer" in needs else {}
-        run = BatchedForward(
-            self, ["phi", "statistics", *needs.values()], config.eval.batch_size, self.mesh()
-        )
+        wanted = ["phi", "statistics", *needs.values()]
+        run = BatchedForward(self, wanted, config.eval.batch_size, self.mesh())
 
         def for_detectors(batch: Batch) -> Batch:
             given = {need: batch[name] for need, name in needs.items()}

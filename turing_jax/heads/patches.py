@@ -213,9 +213,8 @@ class Patches(Head):
 
         def solved(groups: np.ndarray, kept: np.ndarray) -> tuple[State, list[Peaks], np.ndarray]:
             used = kept[originals]
-            state, peaks = self._solve(
-                tokens.select(used), groups[originals][used], kept.sum(), config
-            )
+            of_used = groups[originals][used]
+            state, peaks = self._solve(tokens.select(used), of_used, kept.sum(), config)
             return state, peaks, self.scored(samples, peaks).head.raw_evidence[:, -1:]
 
         state, peaks, evidence = solved(samples.groups, every)
@@ -237,11 +236,8 @@ class Patches(Head):
             weight, earlier = self.constants.defect_weight, state["defects"]
             regression, peaks = known_defects.learn(peaks, len(good), groups, weight, earlier)
             state = state | {"defects": regression}
-        return (
-            state,
-            self.scored(good, peaks[: len(good)]),
-            self.scored(defective, peaks[len(good) :]),
-        )
+        of_good, of_defective = peaks[: len(good)], peaks[len(good) :]
+        return state, self.scored(good, of_good), self.scored(defective, of_defective)
 
     def _by_product(self, samples: Samples, tokens: Images) -> list[Encoded]:
         """A picture whose folder names no product is of the nearest one."""
@@ -281,9 +277,8 @@ class Patches(Head):
         left_out = sum(held[1:], held[0])
         wholes = np.concatenate([self._wholes(tokens) for _, tokens in parts[0]])
         kept = np.isin(np.concatenate([each.names for each, _ in parts[0]]), left_out.samples.names)
-        with fitting.detectors.fitting(
-            left_out.samples.labels, fitting.config.posthoc.bank_size
-        ) as add:
+        bank_size = fitting.config.posthoc.bank_size
+        with fitting.detectors.fitting(left_out.samples.labels, bank_size) as add:
             add(slice(kept.sum()), _raw(wholes[kept], left_out.head.raw_evidence))
         return left_out.samples, left_out
 

@@ -241,9 +241,8 @@ class Head(nnx.Module):
     def score(
         self, samples: Samples, encoded: Images, batch_size: int, extra: Iterable[str] = ()
     ) -> Scored:
-        found = BatchedForward(self, (*HEAD_OUTPUTS, *extra), batch_size, self.mesh())(
-            encoded, "calibrating"
-        )
+        run = BatchedForward(self, (*HEAD_OUTPUTS, *extra), batch_size, self.mesh())
+        found = run(encoded, "calibrating")
         return Scored(samples, HeadOutputs.of(found), {name: found[name] for name in extra})
 
     def calibrate(

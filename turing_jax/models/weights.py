@@ -18,9 +18,8 @@ from turing_jax.models.vit import AttentionPool, LayerNorm, ViT
 from turing_jax.runtime.storage import packaged_table, read_json
 
 Weights = dict[str, np.ndarray]
-Normalisation = tuple[
-    tuple[float, ...], tuple[float, ...]
-]  # each channel's mean and deviation, in 0..1
+# Each channel's mean and deviation, in 0..1.
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 
 _FILE = "model.safetensors"
 _OF_TEXT = ("text_model.", "logit_")  # three quarters of SigLIP's file
@@ -205,9 +204,8 @@ class _Unused:
 
 def _load_pool(pool: AttentionPool, unused: _Unused) -> None:
     """There is one query, so it is multiplied into the keys' kernel. Their bias cancels."""
-    kernels, biases = (
-        np.split(unused.take(f"head.attention.in_proj_{part}"), 3) for part in ("weight", "bias")
-    )
+    kernels = np.split(unused.take("head.attention.in_proj_weight"), 3)
+    biases = np.split(unused.take("head.attention.in_proj_bias"), 3)
     query = kernels[0] @ unused.take("head.probe").ravel() + biases[0]
     heads, width = pool.queries.shape
     folded = (query[:, None] * kernels[1]).reshape(heads, -1, len(query)).sum(1)
@@ -228,9 +226,8 @@ def load_vit(network: ViT, weights: Weights) -> None:
     for index, block in enumerate(network.blocks):
         at = f"encoder.layer.{index}."
         unused.copy(block.before, f"{at}norm1")
-        unused.copy(
-            block.attend, *(f"{at}attention.attention.{n}" for n in ("query", "key", "value"))
-        )
+        parts = (f"{at}attention.attention.{name}" for name in ("query", "key", "value"))
+        unused.copy(block.attend, *parts)
         unused.copy(block.mix, f"{at}attention.output.dense", scale=f"{at}layer_scale1.lambda1")
         unused.copy(block.after, f"{at}norm2")
         unused.copy(block.widen, f"{at}mlp.fc1")
@@ -272,11 +269,8 @@ def load_head(layer: Linear, name: str) -> None:
 def published_classes(name: str) -> list[Any]:
     """Numbers, if it has none. A name that it has twice gets its number too."""
     count, config = len(_last_layer(name)[1]), beside(name, "config.json")
-    if (
-        count == 1000
-        and config.get("pretrained_cfg", {}).get("tag", "").endswith("in1k")
-        and name.startswith("timm/")
-    ):
+    tag = config.get("pretrained_cfg", {}).get("tag", "")
+    if name.startswith("timm/") and tag.endswith("in1k") and count == 1000:
         config = beside(f"{_NAMES_OF_IMAGENET}@{PINS[_NAMES_OF_IMAGENET][0]}", "config.json")
     by_number = config.get("id2label", {})
     names = config.get("label_names") or [by_number.get(str(at)) for at in range(count)]
@@ -292,15 +286,10 @@ def published_resizing(name: str) -> dict[str, Any]:
     other = {} if timm else beside(name, "preprocessor_config.json")
     if "input_size" in timm and timm.get("crop_mode", "center") == "center":
         size, resize = timm["input_size"][1:], timm.get("interpolation", "bicubic")
-        framing = {
-            "framing": "crop",
-            "short_side": math.floor(size[0] / timm.get("crop_pct", 0.875)),
-        }
+        framing, short_side = "crop", math.floor(size[0] / timm.get("crop_pct", 0.875))
     else:
-        size, framing = (
-            None if other.get("do_center_crop") else other.get("size"),
-            {"framing": "stretch"},
-        )
+        framing, short_side = "stretch", 0
+        size = None if other.get("do_center_crop") else other.get("size")
         size = [size.get("height"), size.get("width")] if isinstance(size, dict) else [size] * 2
         resize = _PILLOWS_FILTERS.get(other.get("resample", 2))
     if not size[0] or size[0] != size[1] or resize not in _PILLOWS_FILTERS.values():
@@ -308,4 +297,5 @@ def published_resizing(name: str) -> dict[str, Any]:
             f"it is not known how {name} resizes pictures; put timm's config.json or a ViT's "
             "preprocessor_config.json beside it, or set data.image_size to resize them our way"
         )
-    return {"shape": (*size, 3), "resize": resize, "in_full": True, **framing}
+    fields = {"shape": (*size, 3), "resize": resize, "framing": framing}
+    return fields | {"short_side": short_side, "in_full": True}

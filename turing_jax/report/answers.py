@@ -56,9 +56,8 @@ def _right(metrics: Metrics) -> list[str]:
     count, groups = metrics["images"]["test"], _independent(metrics, "test")
     which = " of its own classes" * (UNSEEN in metrics["images"])
     which += f", in {groups:,} groups" * (groups < count)
-    lines = [
-        f"{with_interval(metrics['accuracy'], groups)} of {counted(count, 'image[s]')}{which}."
-    ]
+    accuracy = with_interval(metrics["accuracy"], groups)
+    lines = [f"{accuracy} of {counted(count, 'image[s]')}{which}."]
     present = {name: each for name, each in metrics["classes"].items() if each["images"]}
     name, worst = min(present.items(), key=lambda item: item[1]["recall"])
     if worst["recall"] < metrics["accuracy"]:
@@ -84,12 +83,10 @@ def confusions(metrics: Metrics, most: int) -> list[str]:
 
 def _flagged(metrics: Metrics) -> list[str]:
     verdict, lines = metrics["verdict"], []
+    expected = f", where {rate_text(verdict['false_alarm_rate'])} is expected"
     for name, each in verdict["sets"].items():
         found = with_interval(each["flagged"], _independent(metrics, name))
-        expected = f", where {rate_text(verdict['false_alarm_rate'])} is expected" * (
-            name == "test"
-        )
-        lines.append(f"{found} of {set_name(name, metrics)}{expected}.")
+        lines.append(f"{found} of {set_name(name, metrics)}{expected if name == 'test' else ''}.")
     return lines
 
 
@@ -222,15 +219,13 @@ def _command(metrics: Metrics, model: str) -> list[str]:
     if "inspection" in metrics:
         advice = "Keep this rate, unless a missed defect costs far more than a second look."
         return [f"{advice} A higher one catches more.", f"{start} --maps=maps/ new/"]
-    if any(
-        p["status"] == "broken" and p["promise"].startswith("wrong") for p in metrics["promises"]
-    ):
+    broken = (each["promise"] for each in metrics["promises"] if each["status"] == "broken")
+    if any(promise.startswith("wrong") for promise in broken):
         return ["Trust no error rate on such images yet, and look at the flagged.", f"{start} new/"]
     if not proven:
         return ["Look at the pictures that are flagged.", f"{start} new/"]
-    taken = next(
-        (rate for rate, (share, *_) in proven.items() if share >= _WORTH_TAKING), [*proven][-1]
-    )
+    worth_it = [rate for rate, (share, *_) in proven.items() if share >= _WORTH_TAKING]
+    taken = worth_it[0] if worth_it else list(proven)[-1]
     advice = f"Take what it accepts at --error-rate={taken}, and have a person check the rest."
     return [advice, f"{start} --error-rate={taken} new/"]
 
@@ -311,15 +306,11 @@ def rate_table(found: Metrics) -> Table:
 
 
 def kind_table(found: Metrics) -> Table:
-    rows = [
-        [
-            name,
-            f"{e['caught']} of {e['images']}",
-            with_interval(e["caught"] / e["images"], e["images"]),
-        ]
-        for name, e in _by_catch(found)
-    ]
-    return [["kind of defect", "caught", "share"], *rows]
+    table = [["kind of defect", "caught", "share"]]
+    for name, each in _by_catch(found):
+        caught, images = each["caught"], each["images"]
+        table.append([name, f"{caught} of {images}", with_interval(caught / images, images)])
+    return table
 
 
 def _points(found: Metrics) -> str:

@@ -192,9 +192,8 @@ def cells(
                     samples[place].append(value)
             for (figure, column), values in samples.items():
                 std = float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
-                theirs = (
-                    paper.get((score, column)) if figure in ("auroc", "classification") else None
-                )
+                in_the_paper = figure in ("auroc", "classification")
+                theirs = paper.get((score, column)) if in_the_paper else None
                 mean = float(np.mean(values))
                 result.append(Cell(label, score, column, mean, std, len(values), theirs, figure))
                 shifts = ("data.shifts", "eval.shift_images") if GENERATED in column else ()

@@ -53,9 +53,7 @@ def _matrix(metrics: dict[str, Any]) -> list[tuple[str, list[int]]]:
     """Its columns are numbered, so that it fits a phone whatever the names."""
     if len(names := metrics["class_names"]) > _MOST_CLASSES_IN_A_MATRIX:
         return []
-    own = zip(
-        (f"{at} {name}" for at, name in enumerate(names, 1)), metrics["confusion"], strict=True
-    )
+    own = [(f"{at + 1} {names[at]}", row) for at, row in enumerate(metrics["confusion"])]
     unknown = list(metrics.get("unseen_confusion", {}).items())[:_MOST_CLASS_ROWS]
     return [*own, *((f"{name} (unknown)", row) for name, row in unknown)]
 

@@ -38,9 +38,8 @@ _MARK = "Software", "turing_jax"
 def overlaid(picture: Image.Image, heat: np.ndarray, boxes: Iterable[Sequence[int]]) -> Image.Image:
     """The picture under its heat map. The colours mean the same on every picture."""
     steps = np.linspace(_VALUES[0], _VALUES[-1], 256)
-    palette = np.array(
-        [np.interp(steps, _VALUES, band) for band in np.transpose(_COLOURS)], np.uint8
-    ).T
+    bands = [np.interp(steps, _VALUES, band) for band in np.transpose(_COLOURS)]
+    palette = np.array(bands, np.uint8).T
     levels = ((heat - steps[0]) / (steps[1] - steps[0])).clip(0, 255).astype(np.uint8)
     colours, result = Image.fromarray(palette[levels]), picture.convert("RGB")
     result.paste(colours, mask=colours)
@@ -134,9 +133,8 @@ def galleries(
             gallery(heading, rows, lambda row, s=unseen, y=labels: card(s, UNSEEN, row, y[row]))
         )
     flagged = strange[scores["test/p_value"][strange] < below]
-    remark = "Each has its nearest training images beside it." * (
-        "test/nearest" in scores and bool(bank)
-    )
+    has_nearest = "test/nearest" in scores and bank
+    remark = "Each has its nearest training images beside it." if has_nearest else ""
     return [*found, gallery("Flagged images", flagged, explained, remark)]
 
 
@@ -165,14 +163,10 @@ def change_galleries(changed: list[Change]) -> Iterator[Gallery]:
     for change, heading in _HEADINGS.items():
         own = [each for each in changed if each.change == change]
         # Evenly spread, so that one class does not fill the gallery.
-        cards = [
-            _card(
-                path, samples.picture(row), f"labelled {label}", f"other: {other}", f"this: {this}"
-            )
-            for path, label, other, this, _, samples, row in own[
-                :: -(-len(own) // _MOST_CARDS) or 1
-            ]
-        ]
+        step, cards = -(-len(own) // _MOST_CARDS) or 1, []
+        for path, label, other, this, _, samples, row in own[::step]:
+            lines = f"labelled {label}", f"other: {other}", f"this: {this}"
+            cards.append(_card(path, samples.picture(row), *lines))
         yield Gallery(heading, len(own), cards, "changed.csv lists them all.")
 
 
@@ -185,9 +179,8 @@ def _map_card(reader: Any, samples: Samples, row: int, grid: np.ndarray) -> dict
     views = {"picture": picture, "map": overlaid(picture, heat, ())}
     if samples.masks is not None and samples.masks[row]:
         truth = Image.fromarray(np.uint8(255) * read_mask(samples.masks[row]))
-        views["true mask"] = truth.resize(small, Image.Resampling.BOX).point(
-            lambda v: 255 * (v > 0)
-        )
+        truth = truth.resize(small, Image.Resampling.BOX)
+        views["true mask"] = truth.point(lambda value: 255 * (value > 0))
     urls = {title: data_url(encoded(view, "jpeg"), "jpeg") for title, view in views.items()}
     return {"name": samples.completed().names[row], "views": urls}
 

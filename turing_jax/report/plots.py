@@ -30,9 +30,8 @@ def literal(text: str) -> str:
 
 def drawable(text: str) -> str:
     """For a bitmap: spell out the characters that Matplotlib's font would draw as empty boxes."""
-    glyphs = font_manager.get_font(
-        font_manager.findfont(font_manager.FontProperties())
-    ).get_charmap()
+    font = font_manager.findfont(font_manager.FontProperties())
+    glyphs = font_manager.get_font(font).get_charmap()
     return "".join(letter if ord(letter) in glyphs else f"[U+{ord(letter):04X}]" for letter in text)
 
 

@@ -39,9 +39,8 @@ def openood_means(metrics: dict[str, Any]) -> dict[str, Any]:
     found = {}
     for group, each in metrics.get("openood", {}).items():
         count, lacking = len(each["sets"]), len(each["missing"])
-        found[f"{group}-OOD" + f" ({count} of {count + lacking} sets)" * bool(lacking)] = each[
-            "scores"
-        ]
+        part = f" ({count} of {count + lacking} sets)" if lacking else ""
+        found[f"{group}-OOD{part}"] = each["scores"]
     return found
 
 
@@ -61,9 +60,8 @@ def openood_table(metrics: dict[str, Any]) -> Table:
 
 def is_research(metrics: dict[str, Any]) -> bool:
     """Whether its scores are worth comparing: a network's, or any against OOD sets of its own."""
-    return "inspection" not in metrics and bool(
-        "last_head" in metrics or metrics["ood"].keys() - {UNSEEN}
-    )
+    has_own_sets = bool(metrics["ood"].keys() - {UNSEEN})
+    return "inspection" not in metrics and ("last_head" in metrics or has_own_sets)
 
 
 def summary(metrics: dict[str, Any], model: str = "") -> str:
@@ -75,7 +73,6 @@ def summary(metrics: dict[str, Any], model: str = "") -> str:
     if is_research(metrics) or not answered:
         figures = (f"{key} {metrics[key]:.4f}" for key in ("accuracy", "nll", "brier", "ece"))
         texts += ["  ".join(figures)] if not answered or metrics["class_names"][1:] else []
-        texts += [
-            as_text(each) for each in (auroc_table(metrics), openood_table(metrics)) if each[1:]
-        ]
+        tables = auroc_table(metrics), openood_table(metrics)
+        texts += [as_text(each) for each in tables if each[1:]]
     return "\n\n".join(filter(None, texts))

@@ -166,10 +166,8 @@ class ReviewQueue:
         if not self.items:
             raise TuringError(f"there is no picture to review: {some(self.faults, 1)}")
         if self.faults:
-            listed = some(self.faults, 3)
-            warnings.warn(
-                f"{counted(len(self.faults), 'file[s] [is|are]')} left out: {listed}", stacklevel=2
-            )
+            files = counted(len(self.faults), "file[s] [is|are]")
+            warnings.warn(f"{files} left out: {some(self.faults, 3)}", stacklevel=2)
 
     def refresh(self) -> None:
         """Judge the files that are new or have changed, and drop those that are gone."""
@@ -177,9 +175,8 @@ class ReviewQueue:
             return
         inputs, self.faults = list(self.reader.inputs(self.paths)), list[str]()
         kept = {path: item for path, item in self._by_path.items() if item.stamp == stamp_of(path)}
-        kept |= {
-            each.path: each for each in self._judged([e for e in inputs if e.name not in kept])
-        }
+        new = [each for each in inputs if each.name not in kept]
+        kept |= {item.path: item for item in self._judged(new)}
         listed = [kept[each.name] for each in inputs if each.name in kept]
         items: dict[str, ReviewItem] = {}
         for item in listed:
@@ -261,11 +258,8 @@ class ReviewQueue:
         if item.doubt:
             label, prediction, reason = item.doubt
             remark = f"looks like {prediction}" if prediction else _ODD.get(reason, reason)
-            return about | {
-                "label": label,
-                "verdict": f"Labelled {label}, but {remark}",
-                "guesses": [],
-            }
+            verdict = f"Labelled {label}, but {remark}"
+            return about | {"label": label, "verdict": verdict, "guesses": []}
         ranks = range(1, 1 + min(_GUESSES, len(self.model.class_names)))
         guesses = [
             {"label": str(row[f"top{rank}"]), "probability": row[f"top{rank}_probability"]}

@@ -119,12 +119,9 @@ def cpu_threading(mesh: Mesh) -> dict[str, bool]:
 def instructions() -> tuple[str, ...]:
     """Those of the processor that speed up products. Only Linux tells."""
     path = Path("/proc/cpuinfo")
-    listed = (
-        re.search(r"^(?:flags|Features)\s*:(.*)", path.read_text(), re.M) if path.exists() else None
-    )
-    return tuple(
-        name for name in _OTHER_VECTORS + _BFLOAT16 if listed and name in listed[1].split()
-    )
+    text = path.read_text() if path.exists() else ""
+    flags = " ".join(re.findall(r"^(?:flags|Features)\s*:(.*)", text, re.M)[:1]).split()
+    return tuple(name for name in _OTHER_VECTORS + _BFLOAT16 if name in flags)
 
 
 def cuda_capability() -> float:

@@ -68,10 +68,8 @@ def keep_freed_memory() -> None:
         libc = _libc()
         libc.mallopt(_M_ARENA_MAX, 1)
         # Under `ulimit`, what one large picture left in the heap would starve XLA's own mappings.
-        limits = (
-            resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
-        )
-        if all(limit == resource.RLIM_INFINITY for limit in limits):
+        kinds = resource.RLIMIT_AS, resource.RLIMIT_DATA
+        if all(resource.getrlimit(kind)[0] == resource.RLIM_INFINITY for kind in kinds):
             libc.mallopt(_M_MMAP_MAX, 0)
             libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
 

@@ -46,10 +46,8 @@ class DiskTable:
 
     def __setitem__(self, index: Any, values: Any) -> None:
         for offset, row in zip(self._offsets(index).tolist(), values, strict=True):
-            if (
-                os.pwrite(self.descriptor, row.astype(self.dtype).tobytes(), offset)
-                < self.row_bytes
-            ):
+            written = os.pwrite(self.descriptor, row.astype(self.dtype).tobytes(), offset)
+            if written < self.row_bytes:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 

@@ -294,9 +294,8 @@ def load_state(path: Path, backbone: nnx.Module | None = None) -> ModelState:
         check_probe(description.probe, probe(backbone, description.reader.shape), folder)
     nearest = record["nearest"]
     with contextlib.suppress(OSError, TuringError):
-        if (names := storage.read_json(folder.absolute().parent / NAMES)).get("model") == record[
-            "id"
-        ]:
+        names = storage.read_json(folder.absolute().parent / NAMES)
+        if names.get("model") == record["id"]:
             nearest = names["nearest"]
     return ModelState(
         description,

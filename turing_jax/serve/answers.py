@@ -146,9 +146,8 @@ class ServedModel:
     def _remember(self, verdicts: Prediction) -> None:
         scored = verdicts.error == ""
         flagged = verdicts.p_value[scored] < self.limits.p_value_below
-        self._recent.extend(
-            list(zip(flagged, drift.bounded(verdicts.evidence[scored]), strict=True))
-        )
+        evidence = drift.bounded(verdicts.evidence[scored])
+        self._recent.extend(list(zip(flagged, evidence, strict=True)))
 
     def _drawn(self, verdicts: Prediction, sources: list[Any]) -> Columns:
         urls = []
@@ -201,9 +200,8 @@ class ServedModel:
             columns = columns_of(verdicts, model.class_names, options.explain, options.top)
             if options.maps:
                 with AT_FULL_SIZE:
-                    columns |= self._drawn(
-                        located(verdicts, found, samples, limits, self.reader), own
-                    )
+                    with_maps = located(verdicts, found, samples, limits, self.reader)
+                    columns |= self._drawn(with_maps, own)
             answer.rows.extend(rows_of(columns, flat=False))
             answer.pictures.extend(source.item for source in own)
             self._remember(verdicts)
@@ -272,9 +270,8 @@ class Batcher:
                     self._jobs.popleft().result.set_exception(Unavailable("the client has gone"))
                     continue
                 rows += len(job.inputs)
-                if batch and (
-                    job.served is not batch[0].served or rows > job.served.model.at_a_time
-                ):
+                full = rows > job.served.model.at_a_time
+                if batch and (full or job.served is not batch[0].served):
                     break
                 batch.append(self._jobs.popleft())
         return batch

@@ -50,9 +50,8 @@ async def _predicted(service: Service, request: Request, options: Options) -> Re
         raise HTTPException(400, f"the form holds no file; {WORKING_CALL}")
     watcher = asyncio.create_task(_watch(request, gone := threading.Event()))
     try:
-        answer = await asyncio.wrap_future(
-            service.threads.submit(service.answer, files, options, gone)
-        )
+        work = service.threads.submit(service.answer, files, options, gone)
+        answer = await asyncio.wrap_future(work)
     except Unavailable:
         if gone.is_set():
             return Response(status_code=HUNG_UP)

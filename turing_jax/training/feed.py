@@ -45,9 +45,8 @@ class Feed:
         self.total_steps = self.steps_per_epoch * config.train.epochs
         fitting = _MOST_BYTES_PER_DISPATCH // (images[0].nbytes * self.batch_size)
         most = 1 if on_cpu() else int(np.clip(fitting, 1, _MOST_STEPS_PER_DISPATCH))
-        self.steps_per_dispatch = config.train.steps_per_dispatch or evenly(
-            self.steps_per_epoch, most
-        )
+        usual = evenly(self.steps_per_epoch, most)
+        self.steps_per_dispatch = config.train.steps_per_dispatch or usual
         # A CPU's device memory is the host's, so a resident copy would only double it.
         fits = not on_cpu() and images.nbytes <= _MOST_RESIDENT_BYTES
         resident = fits if config.train.feed == "auto" else config.train.feed == "device"

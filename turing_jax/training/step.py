@@ -113,9 +113,8 @@ def make_step(
         params = optax.apply_updates(state.params, updates)
         network = with_arrays(model, arrays | params)
         network.after_step(x, labels, BATCH_AXIS)
-        others = {
-            name: array for name, array in get_arrays(network).items() if name in state.others
-        }
+        arrays = get_arrays(network)
+        others = {name: arrays[name] for name in state.others}
         return TrainState(state.step + 1, params, others, optimiser_state), row
 
     split = P(BATCH_AXIS)

@@ -120,9 +120,8 @@ def _entries(path: Path, root: Path) -> list[Entry]:
 def ood_lists(folder: Path) -> dict[str, Path]:
     """Of a known benchmark, its near and far sets. Of another, every further test list."""
     training = _training_list(folder)
-    found = {
-        path.stem.removeprefix("test_"): path for path in sorted(training.parent.glob("test_*.txt"))
-    }
+    lists = sorted(training.parent.glob("test_*.txt"))
+    found = {path.stem.removeprefix("test_"): path for path in lists}
     wanted = [name for names in groups_of(folder).values() for name in names] or found
     return {n: found[n] for n in wanted if n in found and found[n] != _sibling(training, "test")}
 
@@ -135,6 +134,5 @@ def read_lists(folder: Path) -> Listing:
 
 
 def read_ood_list(path: Path) -> Listing:
-    return Listing(
-        {"test": [each._replace(label=None) for each in _entries(path, path.parent)]}, path.parent
-    )
+    unlabelled = [each._replace(label=None) for each in _entries(path, path.parent)]
+    return Listing({"test": unlabelled}, path.parent)

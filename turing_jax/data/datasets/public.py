@@ -103,9 +103,8 @@ def _cifar(archive: Published, files: dict[str, list[str]], names: str, label_by
             return None
         rows = np.concatenate([records(fetch(archive) / name) for name in files[split]])
         pixels = rows[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-        return Samples(
-            Images(np.ascontiguousarray(pixels)), rows[:, label_bytes - 1].astype(np.int64)
-        )
+        labels = rows[:, label_bytes - 1].astype(np.int64)
+        return Samples(Images(np.ascontiguousarray(pixels)), labels)
 
     def class_names() -> list[ClassName]:
         return [*(fetch(archive) / names).read_text(encoding="utf-8").split()]
@@ -124,10 +123,8 @@ def _svhn(split: str) -> Samples | None:
         pixels, labels = content["X"].transpose(3, 0, 1, 2), content["y"].ravel()
     except (scipy.io.matlab.MatReadError, OSError, ValueError, LookupError, zlib.error) as error:
         raise _damaged(path) from error
-    # The digit 0 has the label 10.
-    return Samples(
-        Images(as_pixels(np.ascontiguousarray(pixels), str(path))), labels.astype(np.int64) % 10
-    )
+    images = Images(as_pixels(np.ascontiguousarray(pixels), str(path)))
+    return Samples(images, labels.astype(np.int64) % 10)  # the digit 0 has the label 10
 
 
 def _read_idx(path: Path) -> np.ndarray:
@@ -143,9 +140,8 @@ def _idx(name: str) -> Source:
     def read(split: str) -> Samples | None:
         if split == "val":
             return None
-        images, labels = (
-            _read_idx(fetch(_FILES[f"{name}/{split}/{kind}"])) for kind in ("images", "labels")
-        )
+        images = _read_idx(fetch(_FILES[f"{name}/{split}/images"]))
+        labels = _read_idx(fetch(_FILES[f"{name}/{split}/labels"]))
         return Samples(Images(images[..., None]), labels.astype(np.int64))
 
     return Source(read)

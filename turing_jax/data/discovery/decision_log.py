@@ -236,10 +236,8 @@ class DecisionLog:
         if not self._history:  # a table without its store
             self.version = max(versions.values(), default=0)
             self.put_list(SAMPLED, sorted(marked, key=digest))
-        labels, age = (
-            {row["label"] for row in self.rows.values()},
-            min(versions.values(), default=0),
-        )
+        labels = {row["label"] for row in self.rows.values()}
+        age = min(versions.values(), default=0)
         for key in [key for key in self.rows if key not in copy]:
             if self._row_at(key, age) and not self._decided_since(key, age):
                 self._record(key, None, _THE_TABLE)

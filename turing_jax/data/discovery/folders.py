@@ -125,9 +125,8 @@ class Folder:
     def __init__(self, root: Path, all_classes: bool = False) -> None:
         """With `all_classes`, no folder directly in it is passed over as a whole."""
         self.root, others = root, list[str]()
-        found = [
-            Path(os.path.relpath(path, root)).parts for path in files.find_pictures(root, others)
-        ]
+        paths = files.find_pictures(root, others)
+        found = [Path(os.path.relpath(path, root)).parts for path in paths]
         files.warn_of_unread(others)
         if not found:
             raise files.no_pictures(root, others)
@@ -203,9 +202,8 @@ class Folder:
                 found[files.role_of(entry.name.split("/")[len(above) + 1])].append(entry)
             return dict(found)
         has_known_classes = classes & tree.keys()
-        return self.by_roles(
-            {} if has_known_classes else guessed_roles(tree, self.root, inspects), classes
-        )
+        roles = {} if has_known_classes else guessed_roles(tree, self.root, inspects)
+        return self.by_roles(roles, classes)
 
 
 def read_folder(root: Path, hints: Hints) -> Listing:
@@ -213,9 +211,8 @@ def read_folder(root: Path, hints: Hints) -> Listing:
     if hints.layout == "auto" and not hints.inspects:
         above, tree = folder.top(classes)
         _check_one_product(tree, root.joinpath(*above))
-    return Listing(
-        folder.splits(hints.layout, classes, hints.inspects), root, folder.remarks, folder.others
-    )
+    splits = folder.splits(hints.layout, classes, hints.inspects)
+    return Listing(splits, root, folder.remarks, folder.others)
 
 
 def unlabelled_pictures(root: Path) -> Listing:

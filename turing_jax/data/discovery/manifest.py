@@ -130,14 +130,11 @@ class Listing:
         return "\n".join(lines)
 
     def limited(self, most: int, most_tested: int) -> "Listing":
-        def some_of(role: str, entries: list[Entry]) -> list[Entry]:
-            return [
-                entries[at] for at in limit(len(entries), most_tested if role == "test" else most)
-            ]
-
-        return replace(
-            self, splits={role: some_of(role, each) for role, each in self.splits.items()}
-        )
+        splits = {}
+        for role, entries in self.splits.items():
+            rows = limit(len(entries), most_tested if role == "test" else most)
+            splits[role] = [entries[row] for row in rows]
+        return replace(self, splits=splits)
 
     def surveyed(self, rules: Rules = NEW_RULES, most: int = _SURVEYED) -> "Listing":
         """Look at some training pictures, and keep their headers while their files are open."""
@@ -223,11 +220,8 @@ class Survey(NamedTuple):
         # The middle half's mean, so that as many upright as lying pictures give a square.
         slants = np.sort(np.log(self.sizes[:, 1] / self.sizes[:, 0]))
         slant = slants[len(slants) // 4 : len(slants) - len(slants) // 4].mean()
-        if (
-            not rules.proportions
-            or config.data.framing != "pad"
-            or np.exp(abs(slant)) <= MOST_STRETCH
-        ):
+        pads = rules.proportions and config.data.framing == "pad"
+        if not pads or np.exp(abs(slant)) <= MOST_STRETCH:
             return side, side, channels
         shortest = max(patch, min(side, _SMALLEST_SIDE))
         short = max(shortest, side * np.exp(-abs(slant) / 2))

@@ -109,9 +109,7 @@ def upgraded_arrays(record: dict[str, Any], arrays: dict[str, np.ndarray]) -> di
         arrays["verdict/state/ceiling"] = np.array([1e30], np.float32)
     if record["format_version"] < 4:
         arrays = {_key_since_4(key): array for key, array in arrays.items()}
-        if (
-            "verdict/labelled/truth" in arrays
-        ):  # as one class, they keep their one bound for coverage
+        if "verdict/labelled/truth" in arrays:  # as one class, they keep their one coverage bound
             arrays["verdict/labelled/label"] = 0 * arrays["verdict/labelled/truth"]
     return arrays
 

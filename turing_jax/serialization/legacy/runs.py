@@ -65,11 +65,9 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
 def with_its_recipe(config: Config, record: dict[str, Any], folder: Path) -> Config:
     """A run goes on with the values that its recipe had when it began."""
     version, stored = first_format(record), flatten(config_from(record))
-    changed: dict[str, tuple[Any, Any]] = (
-        {"data.flip": (True, False)} if version in (1, 2, 3) else {}
-    )
-    if version and stored["model.pretrained"]:
-        changed |= _FOLDER
+    changed = dict(_FOLDER) if version and stored["model.pretrained"] else {}
+    if version in (1, 2, 3):
+        changed["data.flip"] = True, False
     kept = {
         name: old
         for name, (old, new) in changed.items()
@@ -187,12 +185,10 @@ class _Splitter(Splitter):
         if self.version == 3:
             labelled = [each for each in (parts.train, parts.val, parts.test) if each]
             copies = _copies_of_format_3(labelled)
-            groups = merged(
-                copies, grouped_by(g for each in labelled for g in each.groups.tolist())
-            )
-        return parts.pool.replace(copies=copies[:count], groups=groups[:count]), np.zeros(
-            count, bool
-        )
+            named = grouped_by(group for each in labelled for group in each.groups.tolist())
+            groups = merged(copies, named)
+        pool = parts.pool.replace(copies=copies[:count], groups=groups[:count])
+        return pool, np.zeros(count, bool)
 
     def shuffled(self, holdout: np.ndarray) -> np.ndarray:
         as_drawn = self.version <= 2 and not (self.parts.stratified or self.parts.val)
