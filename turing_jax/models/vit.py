@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from turing_jax.models.convolution import Maps
 from turing_jax.models.layers import Linear, along_channels, uniform_weights
-from turing_jax.models.state import Fixed, Preparable, stored_as
+from turing_jax.models.state import Preparable, stored_as
 from turing_jax.runtime.devices import for_large_products, fuses_attention, in_bfloat16, on_cpu
 
 Tokens = Float[Array, "batch tokens width"]  # the class token, then the patches row by row
@@ -76,7 +76,7 @@ def _vit_attention(query: Array, key: Array, value: Array, narrow: bool) -> Arra
     return _product("...qk,...kd->...qd", odds, value, narrow) / total
 
 
-def _attended(parts: list[Array], narrow: bool, at_once: bool) -> Array:
+def _attended(parts: list[Array], narrow: bool, in_turn: bool) -> Array:
     """The queries, keys and values, and the result, are each (batch, tokens, heads, dims)."""
     if narrow and fuses_attention():  # It never stores the weights, whose number is tokens squared.
         query, key, value = (part.astype(jnp.bfloat16) for part in parts)
@@ -84,8 +84,7 @@ def _attended(parts: list[Array], narrow: bool, at_once: bool) -> Array:
         return fused.astype(parts[0].dtype)
     by_head = [part.transpose(2, 0, 1, 3) for part in parts]
     attend = partial(_vit_attention, narrow=narrow)
-    # One head's weights stay in a core's cache.
-    mixed = attend(*by_head) if at_once else lax.map(lambda head: attend(*head), by_head)
+    mixed = lax.map(lambda head: attend(*head), by_head) if in_turn else attend(*by_head)
     return mixed.transpose(1, 2, 0, 3)
 
 
@@ -96,50 +95,25 @@ def _gelu(x: Array, layout: Layout) -> Array:
 
 
 # Jitted, so that all blocks share one trace.
-@partial(jax.jit, static_argnums=2)
-def _block(layers: Mapping[str, Any], tokens: Tokens, layout: Layout) -> Tokens:
+@partial(jax.jit, static_argnums=(2, 3))
+def _block(layers: Mapping[str, Any], tokens: Tokens, layout: Layout, in_turn: bool) -> Tokens:
     batch, count, width = tokens.shape
     x, heads = tokens.reshape(-1, width), max(1, width // HEAD_WIDTH)
-    normalised = _vit_norm(x, layers["before"], layout.epsilon)
-    parts = [_linear(normalised, *piece) for piece in layers["attend"]]
-    whole = len(parts) == 1
-    if whole:
-        parts = [parts[0][:, start : start + width] for start in (0, width, 2 * width)]
+    joined = _linear(_vit_norm(x, layers["before"], layout.epsilon), *layers["attend"])
+    parts = [joined[:, start : start + width] for start in (0, width, 2 * width)]
     parts = [part.reshape(batch, count, heads, -1) for part in parts]
-    mixed = _attended(parts, layers["mix"][0].dtype == jnp.bfloat16, whole)
+    mixed = _attended(parts, layers["mix"][0].dtype == jnp.bfloat16, in_turn)
     x = x + _linear(mixed.reshape(x.shape), *layers["mix"])
-    normalised = _vit_norm(x, layers["after"], layout.epsilon)
-    for widen, narrow in zip(layers["widen"], layers["narrow"], strict=True):
-        x = x + _linear(_gelu(_linear(normalised, *widen), layout), *narrow)
-    return x.reshape(tokens.shape)
-
-
-class _Squares(nnx.Module):
-    """A linear layer cut into square ones. Their results are to be joined, or else added."""
-
-    def __init__(self, layer: Linear) -> None:
-        kernel, bias = map(np.asarray, _arrays(layer))
-        count = max(kernel.shape) // min(kernel.shape)
-        if len(kernel) < len(bias):
-            kernels, biases = np.hsplit(kernel, count), np.split(bias, count)
-        else:
-            kernels, biases = np.vsplit(kernel, count), [bias / count] * count
-        self.kernels, self.biases = (nnx.List(map(Fixed, each)) for each in (kernels, biases))
-
-
-def _pieces(layer: Linear | _Squares) -> list[tuple[Any, Any]]:
-    if isinstance(layer, Linear):
-        return [_arrays(layer)]
-    pairs = zip(layer.kernels, layer.biases, strict=True)
-    return [(kernel.get_value(), bias.get_value()) for kernel, bias in pairs]
+    hidden = _linear(_vit_norm(x, layers["after"], layout.epsilon), *layers["widen"])
+    return (x + _linear(_gelu(hidden, layout), *layers["narrow"])).reshape(tokens.shape)
 
 
 class Block(Preparable):
     """Queries, keys and values come from one kernel. Layer scales are part of the kernels."""
 
     array_keys = stored_as("before", "attend", "mix", "after", "widen", "narrow")
-    _OBLONG = ("attend", "widen", "narrow")
     products = "float32"  # once it is prepared; a value of the setting model.dtype
+    in_turn = False  # whether the heads attend one by one, so that their weights stay in a cache
 
     def __init__(self, width: int, rng: np.random.Generator) -> None:
         self.before, self.after = LayerNorm(width), LayerNorm(width)
@@ -147,16 +121,13 @@ class Block(Preparable):
         self.widen, self.narrow = Linear(width, 4 * width, rng), Linear(4 * width, width, rng)
 
     def arrays(self) -> dict[str, Any]:
-        whole = {name: _arrays(getattr(self, name)) for name in ("before", "mix", "after")}
-        return whole | {name: _pieces(getattr(self, name)) for name in self._OBLONG}
+        return {name: _arrays(getattr(self, name)) for name in self.array_keys}
 
     def prepare(self) -> None:
-        for name in (*self._OBLONG, "mix") if in_bfloat16(self.products) else ():
-            kernel = getattr(self, name).kernel
-            kernel.set_value(np.asarray(kernel.get_value()).astype(jnp.bfloat16))
-        # A CPU is faster at square products, whose results stay in its cache.
-        for name in self._OBLONG if on_cpu() else ():
-            setattr(self, name, _Squares(getattr(self, name)))
+        self.in_turn = on_cpu()
+        for layer in (self.attend, self.mix, self.widen, self.narrow):
+            if in_bfloat16(self.products):
+                layer.kernel.set_value(np.asarray(layer.kernel.get_value()).astype(jnp.bfloat16))
 
     def compiler_options(self) -> dict[str, Any]:
         return for_large_products(in_bfloat16(self.products))
@@ -223,10 +194,11 @@ class ViT(nnx.Module):
         room = [(0, 0), (int(self.layout.class_token), 0), (0, 0)]
         tokens = jnp.pad(_linear(patches, *_arrays(self.stem)), room)
         tokens = tokens + jnp.asarray(self.positions.get_value(), x.dtype)
-        run = jax.checkpoint(_block, static_argnums=(2,)) if self.remat else _block
+        run = jax.checkpoint(_block, static_argnums=(2, 3)) if self.remat else _block
         stages = {"stem": tokens}
         for number, block in enumerate(self.blocks, 1):
-            tokens = stages[f"block{number}"] = run(block.arrays(), tokens, self.layout)
+            tokens = run(block.arrays(), tokens, self.layout, block.in_turn)
+            stages[f"block{number}"] = tokens
         return {name: self._stage(each) for name, each in stages.items()}
 
 

@@ -1,7 +1,6 @@
 """The devices: their mesh, their precision, and joining the hosts that have them."""
 
 import os
-import platform
 import re
 from functools import cache
 from pathlib import Path
@@ -145,11 +144,11 @@ def fuses_attention() -> bool:
 
 
 def for_large_products(bfloat16: bool) -> dict[str, Any]:
-    """Compiler options. On x86, XLA's older product beats its default, but knows only float32."""
-    if not on_cpu() or platform.machine() != "x86_64":
-        return {}
-    older = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
-    return {"xla_cpu_prefer_vector_width": 512} | ({} if bfloat16 else older)
+    """Compiler options. With only AVX2, XLA's older product of float32 beats its default."""
+    if on_cpu() and "avx512f" in instructions():
+        return {"xla_cpu_prefer_vector_width": 512}
+    older = on_cpu() and "avx2" in instructions() and not bfloat16
+    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"} if older else {}
 
 
 def slurm_gpus() -> list[int] | None:
