@@ -98,7 +98,8 @@ def test_calibration_knows_nothing_of_data_even_through_other_modules():
 def test_only_loading_knows_of_earlier_formats():
     legacy = {module for module in GRAPH if module[:2] == ("serialization", "legacy")}
     importers = {module for module, names in GRAPH.items() if names & legacy} - legacy
-    assert importers == {("serialization", "saved_model"), ("experiment", "run_folder")}
+    loading = {("serialization", "saved_model"), ("serialization", "model_files")}
+    assert importers == {*loading, ("experiment", "run_folder")}
 
 
 def test_no_folder_is_too_full_to_take_in():

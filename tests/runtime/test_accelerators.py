@@ -35,12 +35,12 @@ def test_only_training_a_network_takes_most_of_the_gpu(recipe, kept, monkeypatch
     class Tuned(Exception):
         pass
 
-    def stop():
+    def stop(*_):
         raise Tuned
 
     monkeypatch.setattr(os, "environ", {"JAX_NUM_CPU_DEVICES": "8"})
     monkeypatch.setattr(process, "keep_freed_memory", lambda: None)
-    monkeypatch.setattr(train, "import_tensorboard_alone", stop)
+    monkeypatch.setattr(train, "import_without", stop)
     with pytest.raises(Tuned):
         train.main(["pets", "nowhere", f"--config={recipe}"])
     assert os.environ.get(PREALLOCATE) == kept

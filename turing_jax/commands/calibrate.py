@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
     tune(device_per_core=True)
     from turing_jax.data.samples import ExclusionLog
     from turing_jax.deploy.model import load
-    from turing_jax.serialization.saved_model import check_target, model_folder
+    from turing_jax.serialization.model_files import check_target, model_folder
 
     source = model_folder(local_path(flags.model))
     if output.resolve() == source.resolve():

@@ -15,6 +15,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from turing_jax.errors import TuringError
 from turing_jax.report.verdicts import WRITERS, Columns, columns_of, early_columns, parquet_writer
 from turing_jax.runtime.outputs import check_output
-from turing_jax.runtime.process import RATES, Parser, collector_paused, note, share, tune
+from turing_jax.runtime.process import (
+    RATES,
+    Parser,
+    collector_paused,
+    import_without,
+    note,
+    share,
+    tune,
+)
 from turing_jax.runtime.storage import local_path, replacing
 
 if TYPE_CHECKING:
@@ -176,18 +185,29 @@ def _journal(model: "Model", flags: argparse.Namespace) -> AbstractContextManage
     return journal_for(output, (model.id, asked), reader.inputs(flags.inputs))
 
 
+def _loaded(flags: argparse.Namespace, few: bool) -> "Model":
+    """Its files are read and checked on another core, while Flax is imported."""
+    from turing_jax.serialization.model_files import read_files
+
+    with ThreadPoolExecutor(1) as thread:
+        files = thread.submit(read_files, local_path(flags.model))
+        import_without("flax.nnx", "IPython")
+        from turing_jax.deploy.model import Model
+        from turing_jax.serialization.saved_model import state_of
+
+    return Model(**vars(state_of(files.result())), batch_size=flags.batch_size, quick_start=few)
+
+
 def _predict(flags: argparse.Namespace, workers: "Workers | None") -> None:
-    from tqdm import tqdm
-
-    from turing_jax.data.discovery.manifest import count_inputs, files_in
-
-    total = count_inputs(flags.inputs)
-    few = total is not None and total <= _FEW
     with collector_paused():
-        tune(device_per_core=not few, cpu_only=flags.ray)
-        from turing_jax.deploy.model import load
+        from tqdm import tqdm
 
-    model = load(flags.model, batch_size=flags.batch_size, quick_start=few)
+        from turing_jax.data.discovery.manifest import count_inputs, files_in
+
+        total = count_inputs(flags.inputs)
+        few = total is not None and total <= _FEW
+        tune(device_per_core=not few, cpu_only=flags.ray)
+        model = _loaded(flags, few)
     if flags.output:
         check_output(flags.output, model.home, files_in(flags.inputs))
     stream: Callable[..., Any] = model.stream

@@ -8,7 +8,7 @@ needs no training, such as data.ood.
 """
 
 from turing_jax.commands.train import settings_in
-from turing_jax.runtime.process import Parser, import_tensorboard_alone, tune
+from turing_jax.runtime.process import Parser, import_without, tune
 
 
 def main(arguments: list[str]) -> None:
@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
     flags, rest = parser.parse_known_args(arguments)
     settings = settings_in(parser, rest)
     tune(device_per_core=True)
-    import_tensorboard_alone()
+    import_without("tensorboardX", "torch")  # which takes up to 0.5 GB
     from turing_jax.experiment.rescoring import score_checkpoint
     from turing_jax.report.summary import summary
 

@@ -57,7 +57,7 @@ def main(arguments: list[str]) -> None:
     tune(device_per_core=True)
     from turing_jax.deploy.model import load
     from turing_jax.http import run, server_for
-    from turing_jax.serialization.saved_model import model_folder
+    from turing_jax.serialization.model_files import model_folder
     from turing_jax.serve.app import create_app
     from turing_jax.serve.inbox import Inbox
     from turing_jax.serve.service import Service, Settings

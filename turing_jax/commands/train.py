@@ -21,7 +21,7 @@ from turing_jax.config import (
     load_config,
     override,
 )
-from turing_jax.runtime.process import Parser, import_tensorboard_alone, note, tune
+from turing_jax.runtime.process import Parser, import_without, note, tune
 from turing_jax.runtime.storage import local_path, read_json
 
 _RECIPES = ("photos", "photos_large", "inspect", "pretrained")
@@ -116,7 +116,7 @@ def start(flags: argparse.Namespace, settings: dict[str, str]) -> None:
         print("\n".join(f"{name}={value}" for name, value in flatten(config).items()))
         return
     tune(device_per_core=True, whole_gpu=config.method not in (SOLVED, PATCHES, PRETRAINED))
-    import_tensorboard_alone()
+    import_without("tensorboardX", "torch")  # which takes up to 0.5 GB
     from turing_jax.runtime.devices import is_writer, join, require_accelerator
 
     if flags.distributed or flags.coordinator:

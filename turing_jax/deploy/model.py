@@ -21,7 +21,7 @@ from turing_jax.errors import TuringError
 from turing_jax.export.onnx_model import export_onnx
 from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.heads.scorer import RAW_OUTPUTS, scores_in
-from turing_jax.runtime.devices import local_mesh
+from turing_jax.runtime.devices import for_a_quick_start, local_mesh
 from turing_jax.runtime.outputs import check_output
 from turing_jax.runtime.storage import local_path
 from turing_jax.serialization.saved_model import ModelState, load_state, save_model
@@ -33,7 +33,7 @@ SMALL_BATCHES = (1, 2, 8)
 @dataclass(eq=False)
 class Model(ModelState):
     batch_size: int = DEFAULT_BATCH_SIZE
-    quick_start: bool = False
+    quick_start: bool = False  # on a CPU, the first image is answered sooner, and later ones later
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -72,8 +72,11 @@ class Model(ModelState):
         # A lone image gets one device with all the cores' threads, where others would only pad it.
         mesh = local_mesh(1 if len(images) == 1 else self.at_a_time)
         if (key := (names, mesh.size)) not in self._passes:
-            quick = self.quick_start and not self.scorer.encoder.heavy
-            run = BatchedForward(self.scorer, names, self.at_a_time, mesh, quick, SMALL_BATCHES)
+            heavy = self.scorer.encoder.heavy
+            quick = self.quick_start and (len(images) == 1 or not heavy)
+            options = for_a_quick_start(optimised=heavy) if quick else {}
+            scorer = self.scorer.for_outputs(names)
+            run = BatchedForward(scorer, names, self.at_a_time, mesh, options, SMALL_BATCHES)
             self._passes[key] = run
         return self._passes[key](images)
 
@@ -262,11 +265,6 @@ def load(
     *,
     batch_size: int = DEFAULT_BATCH_SIZE,
     backbone: nnx.Module | None = None,
-    quick_start: bool = False,
 ) -> Model:
-    """Open a run's folder or a `model/` folder. A model on your own backbone needs it again.
-
-    `quick_start` answers the first image sooner on a CPU, and later ones more slowly.
-    """
-    state = load_state(local_path(path), backbone)
-    return Model(**vars(state), batch_size=batch_size, quick_start=quick_start)
+    """Open a run's folder or a `model/` folder. A model on your own backbone needs it again."""
+    return Model(**vars(load_state(local_path(path), backbone)), batch_size=batch_size)

@@ -45,7 +45,8 @@ from turing_jax.serialization.legacy.runs import (
     upgraded_run,
     with_its_recipe,
 )
-from turing_jax.serialization.saved_model import FORMAT_VERSION, NAMES, RECORD, ModelState
+from turing_jax.serialization.model_files import FORMAT_VERSION, NAMES, RECORD
+from turing_jax.serialization.saved_model import ModelState
 from turing_jax.serialization.spec import reader_from, reader_spec
 
 _LIBRARIES = "turing-jax jax jaxlib flax optax orbax-checkpoint numpy scikit-learn".split()

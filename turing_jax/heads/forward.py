@@ -24,15 +24,6 @@ Batch = dict[str, Any]
 _FIRST_USER: list[int] = []  # the process in which JAX started its threads
 
 
-def _quick_compilation() -> dict[str, int]:
-    """Unoptimised code, for a few images: compiling well takes longer than they do."""
-    if not devices.on_cpu():
-        return {}
-    # The older emitters compile three times as fast, and later versions have dropped them.
-    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_backend_optimization_level": 0, **older}
-
-
 def _refuse_if_forked() -> None:
     _FIRST_USER[:] = _FIRST_USER or [os.getpid()]
     if [os.getpid()] != _FIRST_USER:
@@ -48,7 +39,7 @@ class BatchedForward:
     The last batch is padded, and the padding is cut from what is returned. With several processes
     each computes its share, and all receive every image's outputs once. `small_sizes` are further
     batch sizes, each compiled when it is first the smallest that holds a whole request. Without
-    `prepare`, its `arrays` are laid out as in training.
+    `prepare`, its `arrays` are laid out as in training. `options` are for the compiler.
     """
 
     def __init__(
@@ -57,7 +48,7 @@ class BatchedForward:
         wanted: Iterable[str],
         batch_size: int,
         mesh: Mesh,
-        quick: bool = False,
+        options: dict[str, Any] | None = None,
         small_sizes: tuple[int, ...] = (),
         prepare: bool = True,
     ) -> None:
@@ -72,13 +63,13 @@ class BatchedForward:
         self.scorer, self.mesh, self.prepare, self._latest = scorer, mesh, prepare, latest
         self.batch_size = -(-batch_size // mesh.size) * mesh.size
         self.sizes = [-(-size // mesh.size) * mesh.size for size in small_sizes]
-        options = _quick_compilation() if quick else devices.keeping_barriers()
+        usual = devices.keeping_barriers() | devices.cpu_threading(mesh)
         for node in preparables(scorer):
-            options |= node.compiler_options()
+            usual |= node.compiler_options()
         self.forward = jax.jit(
             forward,
             out_shardings=NamedSharding(mesh, P(devices.BATCH_AXIS)),
-            compiler_options=options | devices.cpu_threading(mesh),
+            compiler_options=usual | (options or {}),
         )
         self.refresh()
 

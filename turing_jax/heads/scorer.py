@@ -1,7 +1,7 @@
 """The parts of every model: an encoder, a head, a verdict and detectors, traced as one function."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -304,6 +304,12 @@ class Scorer(nnx.Module):
     def of_encoded(self) -> "Scorer":
         """The same, for what the encoder has already been through."""
         return Scorer(Encoder(), self.head, self.verdict, self.detectors)
+
+    def for_outputs(self, names: Collection[str]) -> "Scorer":
+        """The same, less its detectors if these outputs need none: tracing them takes time."""
+        if {"nearest", *(SCORE + name for name in self.detectors.names)}.isdisjoint(names):
+            return Scorer(self.encoder, self.head, self.verdict, DetectorSet(Setup(0, 0), ()))
+        return self
 
     def __call__(self, x: Any) -> dict[str, Any]:
         """Return everything, with the batch first. A compiled caller pays for what it keeps."""

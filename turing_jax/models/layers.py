@@ -74,8 +74,10 @@ def uniform_weights(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndar
 class Linear(nnx.Module):
     array_keys = stored_as("kernel", "bias")
 
-    def __init__(self, inputs: int, outputs: int, rng: np.random.Generator) -> None:
-        self.kernel = nnx.Param(uniform_weights((inputs, outputs), rng))
+    def __init__(self, inputs: int, outputs: int, rng: np.random.Generator | None) -> None:
+        """Without `rng` nothing is drawn, for weights that are about to be loaded."""
+        shape = inputs, outputs
+        self.kernel = nnx.Param(uniform_weights(shape, rng) if rng else np.zeros(shape, np.float32))
         self.bias = nnx.Param(np.zeros(outputs, np.float32))
 
     def __call__(self, x: Float[Array, "batch inputs"]) -> Float[Array, "batch outputs"]:

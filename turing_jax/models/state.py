@@ -1,5 +1,6 @@
 """A module's modes, and its arrays under the keys that models and checkpoints store them by."""
 
+import functools
 import hashlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -79,6 +80,7 @@ def set_mode(module: nnx.Module, *, training: bool, axis_name: str | None = None
     module.set_attributes(_is_batch_norm, axis_name=axis_name, raise_if_not_found=False)
 
 
+@functools.cache
 def declared_keys(kind: type) -> dict[str, str]:
     """The `array_keys` of a class and of its bases."""
     bases = reversed(kind.__mro__)
@@ -90,8 +92,9 @@ def _by_key(module: nnx.Module) -> dict[str, Any]:
     nodes = dict(nnx.iter_graph(module))
 
     def step(path: tuple[Any, ...]) -> str:
-        owner, attribute = nodes.get(path[:-1]), str(path[-1])
-        return declared_keys(type(owner)).get(attribute, attribute)
+        kind: type = type(nodes.get(path[:-1]))
+        attribute = str(path[-1])
+        return declared_keys(kind).get(attribute, attribute)
 
     return {
         "/".join(step(path[: depth + 1]) for depth in range(len(path))): node

@@ -20,6 +20,8 @@ from turing_jax.runtime.devices import for_large_products, fuses_attention, in_b
 Tokens = Float[Array, "batch tokens width"]  # the class token, then the patches row by row
 
 HEAD_WIDTH = 64
+# With more patches, the heads attend in turn, so that their weights stay in a core's cache.
+_MOST_ATTENDING_AT_ONCE = 300
 
 
 class Layout(NamedTuple):
@@ -113,9 +115,9 @@ class Block(Preparable):
 
     array_keys = stored_as("before", "attend", "mix", "after", "widen", "narrow")
     products = "float32"  # once it is prepared; a value of the setting model.dtype
-    in_turn = False  # whether the heads attend one by one, so that their weights stay in a cache
+    for_a_cpu = False  # whether it is prepared for one
 
-    def __init__(self, width: int, rng: np.random.Generator) -> None:
+    def __init__(self, width: int, rng: np.random.Generator | None) -> None:
         self.before, self.after = LayerNorm(width), LayerNorm(width)
         self.attend, self.mix = Linear(width, 3 * width, rng), Linear(width, width, rng)
         self.widen, self.narrow = Linear(width, 4 * width, rng), Linear(4 * width, width, rng)
@@ -124,7 +126,7 @@ class Block(Preparable):
         return {name: _arrays(getattr(self, name)) for name in self.array_keys}
 
     def prepare(self) -> None:
-        self.in_turn = on_cpu()
+        self.for_a_cpu = on_cpu()
         for layer in (self.attend, self.mix, self.widen, self.narrow):
             if in_bfloat16(self.products):
                 layer.kernel.set_value(np.asarray(layer.kernel.get_value()).astype(jnp.bfloat16))
@@ -169,6 +171,7 @@ class ViT(nnx.Module):
         input_shape: tuple[int, ...],
         rng: np.random.Generator,
         remat: bool = False,
+        frozen: bool = False,
     ) -> None:
         height, width, channels = input_shape
         self.layout, self.patch, self.remat = layout, layout.patch, remat
@@ -177,7 +180,8 @@ class ViT(nnx.Module):
         # A class token is the first row, with its position.
         shape = (1, layout.class_token + math.prod(self.grid), layout.width)
         self.positions = nnx.Param(0.02 * rng.standard_normal(shape, np.float32))
-        self.blocks = nnx.List([Block(layout.width, rng) for _ in range(layout.depth)])
+        drawn = None if frozen else rng  # a frozen one is always given its weights
+        self.blocks = nnx.List([Block(layout.width, drawn) for _ in range(layout.depth)])
         self.norm = LayerNorm(layout.width)
         self.pool = nnx.data(None if layout.class_token else AttentionPool(layout.width, rng))
 
@@ -197,7 +201,8 @@ class ViT(nnx.Module):
         run = jax.checkpoint(_block, static_argnums=(2, 3)) if self.remat else _block
         stages = {"stem": tokens}
         for number, block in enumerate(self.blocks, 1):
-            tokens = run(block.arrays(), tokens, self.layout, block.in_turn)
+            in_turn = block.for_a_cpu and rows * columns > _MOST_ATTENDING_AT_ONCE
+            tokens = run(block.arrays(), tokens, self.layout, in_turn)
             stages[f"block{number}"] = tokens
         return {name: self._stage(each) for name, each in stages.items()}
 

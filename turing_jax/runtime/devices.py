@@ -60,12 +60,11 @@ def mesh_for(batch_size: int) -> Mesh:
 
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
-    """Copy arrays that every process holds onto every device."""
+    """Copy arrays that every process holds onto every device. A CPU may share their memory."""
     sharding = NamedSharding(mesh, P())
 
     def place(value: Any) -> jax.Array:
-        # A private copy: a CPU device may share NumPy's memory, and the step donates its inputs.
-        array = np.array(value)
+        array = np.asarray(value)
         return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
     return jax.tree.map(place, tree)
@@ -149,6 +148,17 @@ def for_large_products(bfloat16: bool) -> dict[str, Any]:
         return {"xla_cpu_prefer_vector_width": 512}
     older = on_cpu() and "avx2" in instructions() and not bfloat16
     return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"} if older else {}
+
+
+def for_a_quick_start(optimised: bool) -> dict[str, Any]:
+    """Compiler options for a few images, which take less time than making good code does."""
+    if not on_cpu():
+        return {}
+    # These products are compiled at their first use in every process, whatever the cache holds.
+    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    # The older emitters compile three times as fast, and later versions have dropped them.
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return options if optimised else options | older | {"xla_backend_optimization_level": 0}
 
 
 def slurm_gpus() -> list[int] | None:

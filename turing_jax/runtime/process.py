@@ -218,14 +218,14 @@ def collector_paused() -> Iterator[None]:
         gc.enable()
 
 
-def import_tensorboard_alone() -> None:
-    """Where PyTorch is installed, tensorboardX imports it just to name a type, for up to 0.5 GB."""
-    if "torch" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]
+def import_without(module: str, optional: str) -> None:
+    """Import a module as if a heavy library that it can do without were not installed."""
+    if optional not in sys.modules:
+        sys.modules[optional] = None  # type: ignore[assignment]
         try:
-            importlib.import_module("tensorboardX")
+            importlib.import_module(module)
         finally:
-            del sys.modules["torch"]
+            del sys.modules[optional]
 
 
 def one_ahead(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:

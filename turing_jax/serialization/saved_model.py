@@ -1,13 +1,9 @@
-"""The `model/` folder: JSON and safetensors, so that loading it runs no code from it."""
+"""A model as JSON and safetensors, so that loading it runs no code from its files."""
 
 import contextlib
 import hashlib
-import json
 import re
-import shutil
-import time
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -29,19 +25,14 @@ from turing_jax.models.state import arrays_digest, get_arrays, restore, stored_a
 from turing_jax.posthoc.detectors import DETECTORS
 from turing_jax.runtime import storage
 from turing_jax.runtime.devices import local_mesh
-from turing_jax.runtime.outputs import may_replace
-from turing_jax.serialization.legacy.models import OTHER_FILES, upgraded_arrays, upgraded_record
+from turing_jax.serialization import model_files
+from turing_jax.serialization.legacy.models import upgraded_arrays, upgraded_record
+from turing_jax.serialization.model_files import FORMAT_VERSION, NAMES, RECORD, ModelFiles
 from turing_jax.serialization.spec import description_from, spec_of
 
-FORMAT_VERSION = 8
-RECORD, NAMES = "model.json", "names.json"  # the second lies beside a run's model/
-_PARTS = ("weights", "calibration", "seen")
 # The second holds all that `calibrate` changes, and all that the hold-out's labels reach.
 _REFITTED = ("verdict/", "head/scaling/")
-_FILES = (*(f"{part}.safetensors" for part in _PARTS), *OTHER_FILES, RECORD)
 _SEEN = stored_as("hashes", "sketches", "labels", "groups")
-_INCOMING = "incoming-"  # and a checksum: a part's name until the record that lists it is in place
-_TRIES = 20  # to read a model, since a save may be replacing its files
 
 
 @dataclass(eq=False)
@@ -91,37 +82,7 @@ class ModelState:
         if self.saved_id:
             return self.saved_id
         arrays = arrays_digest(self.scorer), hashlib.sha256(self.seen.hashes.tobytes()).hexdigest()
-        return _seal(self.inference() | {"preferences": None, "arrays": arrays})[:16]
-
-
-def _seal(record: dict[str, Any]) -> str:
-    content = {key: value for key, value in record.items() if key != "sha256"}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _previous(folder: Path) -> Path:
-    return Path(f"{folder.resolve()}.previous")
-
-
-def check_target(folder: Path, source: Path | None = None) -> None:
-    """A model goes into a new folder, over a model of ours, or beside hidden files.
-
-    `source` is the folder of the model that the new one is made from.
-    """
-    for path in (folder, _previous(folder)):
-        if not path.exists():
-            continue
-        names = {each.name for each in path.glob("[!.]*")} if path.is_dir() else {"a file"}
-        others = {name for name in names if not name.startswith(_INCOMING)} - set(_FILES)
-        if others or not may_replace(path / RECORD, '"format_version"'):
-            raise TuringError(
-                f"{path} exists and holds something other than a model; choose another"
-            )
-    if source and source.resolve() == _previous(folder) and (folder / RECORD).exists():
-        raise TuringError(
-            f"{folder} would move to {source}, over the model that this one is made from; "
-            "give that one another name first, or choose another output"
-        )
+        return model_files.seal(self.inference() | {"preferences": None, "arrays": arrays})[:16]
 
 
 def _write_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
@@ -135,74 +96,19 @@ def _write_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
     path.chmod(usual_mode)  # safetensors leaves a file that only its owner can read
 
 
-def _switch(new: Path, folder: Path) -> None:
-    """Move a model in. The old one is whole until its record is replaced, and the new one after."""
-    record = storage.read_json(new / RECORD)
-    incoming = {
-        name: folder / f"{_INCOMING}{sha256}" for name, sha256 in _checksums(record).items()
-    }
-    folder.mkdir(exist_ok=True)
-    for name, path in incoming.items():
-        (new / name).replace(path)
-    storage.flush_folder(folder)
-    (new / RECORD).replace(folder / RECORD)
-    storage.flush_folder(folder)
-    for name, path in incoming.items():
-        path.replace(folder / name)
-    for name in set(_FILES) - {RECORD, *incoming}:
-        (folder / name).unlink(missing_ok=True)
-    for path in new.iterdir():
-        path.replace(folder / path.name)
-    for path in folder.glob(f"{_INCOMING}*"):
-        path.unlink()
-
-
-@contextlib.contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder. The model that is written there becomes `folder`, in one step."""
-    folder = folder.resolve()
-    scratch = storage.own_scratch(folder / RECORD if folder.exists() else folder)
-    shutil.rmtree(scratch, ignore_errors=True)  # a killed save's
-    scratch.mkdir()
-    try:
-        yield scratch
-        storage.flush(scratch)
-        if not folder.exists():
-            with contextlib.suppress(OSError):  # a flat bucket cannot rename a folder
-                scratch.rename(folder)
-        if scratch.exists():
-            _switch(scratch, folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _keep_as_previous(folder: Path) -> None:
-    """A damaged model must not take the place of a whole one."""
-    try:
-        _, contents = _read(folder)
-    except TuringError as error:
-        warnings.warn(f"{error}; it is replaced, and not kept", stacklevel=4)
-        return
-    with _filling(_previous(folder)) as kept:
-        for name, content in contents.items():
-            (kept / name).write_bytes(content)
-        for path in (folder / name for name in (RECORD, *OTHER_FILES) if (folder / name).exists()):
-            shutil.copy(path, kept)
-
-
 def _holds(folder: Path, model: ModelState) -> bool:
     return f'"id": "{model.id}"'.encode() in (folder / RECORD).read_bytes()
 
 
 def is_saved(model: ModelState, folder: Path) -> bool:
     """Whether it is there, with the same account of what it was made from."""
-    record, settled = storage.read_json(folder / RECORD), not any(folder.glob(f"{_INCOMING}*"))
+    record, settled = storage.read_json(folder / RECORD), model_files.is_settled(folder)
     return settled and record.get("id") == model.id and record.get("origin") == model.origin
 
 
 def save_model(model: ModelState, folder: Path) -> None:
     """Another model that is there moves to FOLDER.previous."""
-    check_target(folder, None if model.saved_id else model.home)
+    model_files.check_target(folder, None if model.saved_id else model.home)
     weights = get_arrays(model.scorer)
     calibration = {name: weights.pop(name) for name in list(weights) if name.startswith(_REFITTED)}
     seen = {key: getattr(model.seen, name) for name, key in _SEEN.items()}
@@ -213,70 +119,29 @@ def save_model(model: ModelState, folder: Path) -> None:
     ]
     record = {"format_version": FORMAT_VERSION, "id": model.id, "inference": model.inference()}
     record |= {"origin": model.origin, "config": model.provenance, "nearest": anonymous}
-    with storage.exclusive(folder.resolve().parent), _filling(folder) as new:
+    with storage.exclusive(folder.resolve().parent), model_files.filling(folder) as new:
         storage.check_room(new, sum(a.nbytes for part in parts.values() for a in part.values()))
         for part, arrays in parts.items():
             _write_arrays(arrays, new / f"{part}.safetensors")
             record[f"{part}_sha256"] = storage.sha256(new / f"{part}.safetensors")
-        storage.write_json(new / RECORD, record | {"sha256": _seal(record)})
+        storage.write_json(new / RECORD, record | {"sha256": model_files.seal(record)})
         if (folder / RECORD).exists() and not _holds(folder, model):
-            _keep_as_previous(folder)
-
-
-def model_folder(path: Path) -> Path:
-    """Accept a run's folder, or its `model/` wherever that has been copied."""
-    for folder in (path, path / "model"):
-        if (folder / RECORD).is_file():
-            return folder
-    raise TuringError(f"{path} holds no saved model (no {RECORD}); has its run finished?")
-
-
-def _checksums(record: dict[str, Any]) -> dict[str, str]:
-    """Of the files that a record lists, by their names."""
-    listed = [part for part in _PARTS if f"{part}_sha256" in record]
-    return {f"{part}.safetensors": record[f"{part}_sha256"] for part in listed}
-
-
-def _read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """A model of any format, checked against its record."""
-    record = storage.read_json(folder / RECORD)
-    if record.get("sha256") != _seal(record):
-        raise TuringError(f"{folder / RECORD} is damaged: it does not match its checksum")
-    checksums, files = _checksums(record), {}
-    with contextlib.ExitStack() as stack:
-        # All are opened first, so that a save cannot come between them.
-        for name, sha256 in checksums.items():
-            for path in (folder / name, folder / f"{_INCOMING}{sha256}"):
-                with contextlib.suppress(FileNotFoundError):
-                    files[name] = stack.enter_context(path.open("rb"))
-        contents = {name: file.read() for name, file in files.items()}
-    for name, sha256 in checksums.items():
-        if hashlib.sha256(contents.get(name, b"")).hexdigest() != sha256:
-            raise TuringError(
-                f"{folder / name} is damaged or missing: it does not match its checksum"
-            )
-    return record, contents
-
-
-def _read_whole(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Return a model's record and the bytes of its files. During a save, the old or the new."""
-    storage.read_versioned(folder / RECORD, FORMAT_VERSION, ("sha256",))
-    for _ in range(_TRIES):
-        with contextlib.suppress(TuringError):
-            return _read(folder)
-        time.sleep(0.02)
-    return _read(folder)
+            model_files.keep_as_previous(folder)
 
 
 def read_record(folder: Path) -> dict[str, Any]:
     """model.json in the present format, after checking all the model's files."""
-    record, _ = _read_whole(folder)
+    record = model_files.read_files(folder).record
     return record if record["format_version"] == FORMAT_VERSION else upgraded_record(record)
 
 
 def load_state(path: Path, backbone: nnx.Module | None = None) -> ModelState:
-    folder = model_folder(path)
-    record, parts = _read_whole(folder)
+    return state_of(model_files.read_files(path), backbone)
+
+
+def state_of(files: ModelFiles, backbone: nnx.Module | None = None) -> ModelState:
+    """It empties the files' contents as it goes, so that the weights are not held twice."""
+    folder, record, parts = files
     prints = load(parts.pop("seen.safetensors")) if "seen.safetensors" in parts else {}
     seen = Fingerprints(**{name: prints[key] for name, key in _SEEN.items() if key in prints})
     arrays = {name: array for part in list(parts) for name, array in load(parts.pop(part)).items()}

@@ -187,7 +187,9 @@ def train(
     if step < feed.total_steps:
         history.rows = np.pad(history.rows, [(0, feed.total_steps - step), (0, 0)])
         run = make_step(model, optimiser, augment, config.seed, feed.mesh)
-        run, state = _in_little_memory(run, feed.mesh), replicate(state, feed.mesh)
+        run = _in_little_memory(run, feed.mesh)
+        # Copies, since the step consumes what it is given.
+        state = replicate(jax.tree.map(np.array, state), feed.mesh)
         bar = tqdm(
             total=feed.total_steps,
             initial=step,

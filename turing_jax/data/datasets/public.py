@@ -11,7 +11,6 @@ from pathlib import Path
 from urllib.parse import urlparse
 
 import numpy as np
-import pooch
 from filelock import FileLock
 
 from turing_jax.data.arrays import as_pixels, read_array_file, read_numpy
@@ -45,6 +44,8 @@ def fetch(file: Published) -> Path:
 
 
 def _download(file: Published, path: Path) -> None:
+    import pooch
+
     advice = f"download {file.url} yourself and put it at {path}"
     # Zenodo has refused the default agent of `requests`.
     agent = {"User-Agent": f"turing_jax/{metadata.version('turing-jax')}"}

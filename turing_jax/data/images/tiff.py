@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 import numpy as np
-import tifffile
 
 from turing_jax.data.images.colour import stretched
 from turing_jax.data.images.rules import MOST_PAGES, check_size
@@ -14,10 +13,13 @@ from turing_jax.errors import missing_extra
 
 ORIENTATION = 274
 _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339
+_BLACK_IS_ZERO, _SEPARATE_PLANES = 1, 2  # of PhotometricInterpretation, and PlanarConfiguration
 _THUMBNAIL_MASK_OR_DEPTH = 0b1101  # of NewSubfileType
 
 
-def _opened(file: BinaryIO) -> tifffile.TiffFile:
+def _opened(file: BinaryIO) -> Any:
+    import tifffile  # slow to import, and few pictures need it
+
     file.seek(0)
     # As plain pages: the makers' own layouts are slower to open, and no concern of ours.
     return tifffile.TiffFile(file, name="a.tif", _multifile=False, is_lsm=False, is_scanimage=False)
@@ -25,7 +27,7 @@ def _opened(file: BinaryIO) -> tifffile.TiffFile:
 
 def pages_of(file: BinaryIO) -> list[int]:
     """Those that are pictures of their own. It stops one past the limit."""
-    tiff: Any = _opened(file)
+    tiff = _opened(file)
     pages = list(islice(tiff.pages, MOST_PAGES + 1))
     if len(pages) > MOST_PAGES:
         return list(range(len(pages)))
@@ -44,10 +46,10 @@ def pages_of(file: BinaryIO) -> list[int]:
 
 def read_bands(file: BinaryIO, frame: int) -> tuple[np.ndarray, int, Any] | None:
     """Return (H, W, C), the orientation and the profile; None for a page that is Pillow's."""
-    page: Any = _opened(file).pages[frame]
+    page = _opened(file).pages[frame]
     bands, extra = page.samplesperpixel, tuple(page.extrasamples)
-    marked_grey = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and bands > 1
-    planar = page.planarconfig == tifffile.PLANARCONFIG.SEPARATE and bands > 1
+    marked_grey = page.photometric == _BLACK_IS_ZERO and bands > 1
+    planar = page.planarconfig == _SEPARATE_PLANES and bands > 1
     if not (marked_grey and bands > 2 or page.bitspersample == 16 and (marked_grey or planar)):
         return None
     check_size(page.imagewidth, page.imagelength)
