@@ -1,5 +1,6 @@
 """What earlier releases stored still opens. The fixtures are never regenerated."""
 
+import contextlib
 import json
 import shutil
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from tests.helpers import (
     blobs,
     digits,
     noise,
+    rows_in,
     save_digits,
     save_pictures,
     scenes,
@@ -25,6 +27,7 @@ from tests.helpers import (
 from turing_jax import TuringError, experiment
 from turing_jax.config import base_config, config_from, flatten, load_config, override
 from turing_jax.data.dataset import load_dataset
+from turing_jax.data.discovery.decision_log import DecisionLog
 from turing_jax.data.discovery.manifest import Survey
 from turing_jax.experiment.run_folder import read_run
 from turing_jax.runtime.storage import write_json
@@ -242,13 +245,14 @@ def test_a_stored_published_classifier_of_version_7_keeps_its_crop_and_its_verdi
 FIXTURES = ROOT / "tests/fixtures"
 DIGITS_AND_NOISE = [*digits()[0][:40], *noise(5), *noise(5) // 8]
 SCENES_AND_DIGITS = [*map(np.asarray, scenes(20, 3)), *digits()[0][:5]]
-INPUTS_OF_7 = {
+INPUTS = {
     "sngp_v7": DIGITS_AND_NOISE,
     "duq_v7": DIGITS_AND_NOISE,
     "ensemble_v7": DIGITS_AND_NOISE,
     "rare_class_v7": 1.3 * blobs(60, 5, (0, 1, 2, 3), dims=8, apart=2)[0],
     "photos_v7": SCENES_AND_DIGITS,
     "siglip_v7": SCENES_AND_DIGITS,
+    "turing_v8": DIGITS_AND_NOISE,
 }
 
 
@@ -258,17 +262,15 @@ def under(prefix, arrays):
     }
 
 
-@pytest.mark.parametrize("name", INPUTS_OF_7)
-def test_a_stored_model_of_version_7_keeps_its_id_and_all_its_scores_when_saved_again(
-    name, tmp_path
-):
+@pytest.mark.parametrize("name", INPUTS)
+def test_a_stored_model_keeps_its_id_and_all_its_scores_when_saved_again(name, tmp_path):
     turing_jax.load(FIXTURES / name).save(tmp_path)
     model, expected = turing_jax.load(tmp_path), arrays_in(FIXTURES / name / "expected.npz")
     assert model.id == json.loads((FIXTURES / name / "model/model.json").read_text())["id"]
-    scores, expected_scores = model.scores(INPUTS_OF_7[name]), under("score/", expected)
+    scores, expected_scores = model.scores(INPUTS[name]), under("score/", expected)
     assert scores.keys() == expected_scores.keys()
     assert_same_answers(SimpleNamespace(**scores), expected_scores)
-    assert_same_answers(model.predict(INPUTS_OF_7[name]), expected)
+    assert_same_answers(model.predict(INPUTS[name]), expected)
 
 
 @pytest.mark.parametrize(
@@ -288,10 +290,11 @@ def patients_folder(folder):
     return save_pictures(folder, pictures | {"b/p30/twin.png": pictures["a/p20/80.png"]})
 
 
-def test_a_half_trained_run_on_a_folder_ends_where_the_whole_one_did(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["folder_v7", "folder_v8"])
+def test_a_half_trained_run_on_a_folder_ends_where_the_whole_one_did(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     patients_folder(tmp_path / "pictures")
-    run, whole = stored("folder_v7_half", tmp_path), arrays_in(FIXTURES / "folder_v7_whole.npz")
+    run, whole = stored(f"{name}_half", tmp_path), arrays_in(FIXTURES / f"{name}_whole.npz")
     experiment.run(read_run(run)[0], run)
     split = json.loads((run / "split.json").read_text())
     assert split == {role: whole[role].tolist() for role in ("train", "holdout", "test")}
@@ -302,12 +305,41 @@ def test_a_half_trained_run_on_a_folder_ends_where_the_whole_one_did(tmp_path, m
     np.testing.assert_allclose(scores["test/p_value"], whole["p_value"], atol=1e-6)
 
 
+def test_a_stored_model_of_version_8_keeps_the_rate_that_its_sample_proved(tmp_path):
+    turing_jax.load(FIXTURES / "traffic_v8").save(tmp_path)
+    found = turing_jax.load(tmp_path).predict(digits()[0][:15], error_rate=0.2, coverage=0.8)
+    assert_same_answers(found, arrays_in(FIXTURES / "traffic_v8/expected.npz"))
+    with pytest.raises(TuringError, match="images of the traffic's sample"):
+        turing_jax.load(tmp_path).predict(digits()[0][:1], error_rate=0.01)
+
+
+def test_a_stored_model_of_version_8_keeps_its_products_its_region_and_its_defects(tmp_path):
+    turing_jax.load(FIXTURES / "products_v8").save(tmp_path)
+    expected = arrays_in(FIXTURES / "products_v8/expected.npz")
+    found = turing_jax.load(tmp_path).predict(expected.pop("pixels"), maps=True, miss_rate=0.25)
+    np.testing.assert_allclose(np.stack(found.maps), expected.pop("maps"), atol=0.02)
+    assert_same_answers(found, expected)
+
+
+def test_a_stored_review_of_version_8_keeps_its_decisions_its_sample_and_its_past(tmp_path):
+    table = stored("review_v8", tmp_path) / "reviewed.csv"
+    with contextlib.closing(DecisionLog(table)) as log, log.current():
+        assert [row["label"] for row in log.rows.values()] == ["dog", "", "007", ""]
+        log.undo("page")
+    assert [(row["label"], row["decision"], row["sampled"]) for row in rows_in(table)] == [
+        ("cat", "confirm", "true"),
+        ("", "other", "true"),
+        ("007", "relabel", "true"),
+        ("", "discard", "false"),
+    ]
+
+
 def other_value(value):
     return not value if isinstance(value, bool) else value + ("x" if isinstance(value, str) else 1)
 
 
 @pytest.mark.parametrize("change", ["removed", "other defaults"])
-@pytest.mark.parametrize("name", INPUTS_OF_7)
+@pytest.mark.parametrize("name", INPUTS)
 def test_a_stored_model_outlives_its_settings(name, change, tmp_path, monkeypatch):
     """Either all settings but its specification's are gone, or every default is another."""
     (model := turing_jax.load(FIXTURES / name)).save(tmp_path)
@@ -326,8 +358,8 @@ def test_a_stored_model_outlives_its_settings(name, change, tmp_path, monkeypatc
     assert flatten(base_config()).get("train.epochs") in (None, 401)
     expected = arrays_in(FIXTURES / name / "expected.npz")
     scores, opened = under("score/", expected), turing_jax.load(tmp_path)
-    assert_same_answers(opened.predict(INPUTS_OF_7[name]), expected)
-    assert_same_answers(SimpleNamespace(**opened.scores(INPUTS_OF_7[name])), scores)
+    assert_same_answers(opened.predict(INPUTS[name]), expected)
+    assert_same_answers(SimpleNamespace(**opened.scores(INPUTS[name])), scores)
     assert opened.id == model.id and opened.provenance == model.provenance
 
 
