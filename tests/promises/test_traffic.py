@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -127,6 +128,18 @@ def test_a_full_inbox_does_not_favour_small_pictures(tmp_path):
     kept[0].unlink()
     inbox.offer(small[0], doubtful=False)
     assert len(list(tmp_path.glob("sample/*"))) == 2
+
+
+def test_a_large_inbox_is_seldom_listed_and_still_keeps_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("turing_jax.serve.inbox._LISTED_PER_PICTURE", 10)
+    for number in range(100):
+        (tmp_path / f"{number}.png").touch()
+    files = [FileBytes(encoded(each)) for each in noise(30)]
+    inbox = Inbox(tmp_path, sum(len(file.content) for file in files[:20]))
+    with mock.patch.object(inbox, "_count", wraps=inbox._count) as count:
+        for file in [files[0], *files]:
+            inbox.offer(file, doubtful=True)
+    assert (count.call_count, len(list(tmp_path.iterdir())), inbox.missed) == (2, 120, 10)
 
 
 def reviewed_sample(folder, count):

@@ -13,6 +13,7 @@ from turing_jax.runtime.process import note
 from turing_jax.runtime.storage import exclusive, replacing, scratch_folder
 
 _DIGITS, _LONGEST_STEM = 16, 40
+_LISTED_PER_PICTURE = 1000  # files, on average; so a large folder is not listed for every picture
 _ENDINGS = {"DICOM": "dcm", "HEIF": "heic", "JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 
@@ -40,7 +41,7 @@ class Inbox:
             raise TuringError(f"cannot keep pictures in {folder}: {error.strerror}") from error
 
     def _count(self) -> None:
-        """Before each write, since people move pictures away, and other servers add some."""
+        """Again and again, since people move pictures away, and other servers add some."""
         folders = filter(os.path.isdir, (self.folder, self.sample))
         files = (
             f for each in folders for f in os.scandir(each) if f.name[0] != "." and f.is_file()
@@ -48,13 +49,16 @@ class Inbox:
         self._sizes = {f.path: self._sizes.get(f.path) or f.stat().st_size for f in files}
         if (size := sum(self._sizes.values())) < self.size:
             self._fault, self._sample_is_full = "", False  # room was made
-        self.size = size
+        self.size, self._until_a_count = size, len(self._sizes) // _LISTED_PER_PICTURE
+        self._kept = {path[: path.rfind(os.sep) + 1 + _DIGITS] for path in self._sizes}
 
     def _write(self, file: FileBytes, checksum: str, folder: Path) -> None:
-        self._count()
-        start, full = str(folder / checksum), self.size + len(file.content) > self.most_bytes
-        if any(path.startswith(start) for path in self._sizes):
+        self._until_a_count -= 1
+        if self._until_a_count < 0:
+            self._count()
+        if (start := os.path.join(folder, checksum)) in self._kept:
             return
+        full = self.size + len(file.content) > self.most_bytes
         if folder == self.sample:
             # Were it to go on with those that fit, it would favour small ones.
             self._sample_is_full = full = full or self._sample_is_full
@@ -63,6 +67,7 @@ class Inbox:
         with replacing(folder / _name_for(file, checksum)) as scratch:
             scratch.write_bytes(file.content)
         self.size += len(file.content)
+        self._kept.add(start)
 
     def offer(self, file: FileBytes, doubtful: bool) -> None:
         """Its content draws its lot, so a picture that is sent twice has one chance."""
