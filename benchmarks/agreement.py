@@ -123,5 +123,6 @@ def verdicts(folder: Path) -> Arrays:
     """Of ordinary pictures, and of some that are upside down, or have a black square."""
     pixels = _crops(8, 1)
     pixels[4:6], pixels[6:, 80:120, 80:120] = pixels[4:6, ::-1], 0
-    found = turing_jax.load(folder).predict(pixels)
-    return {"uncertainty": found.uncertainty, "class": 1.0 + found.class_index}
+    found = turing_jax.load(folder).predict(pixels, embed=True)
+    answers = {"uncertainty": found.uncertainty, "class": 1.0 + found.class_index}
+    return answers | {"embedding": found.embedding}

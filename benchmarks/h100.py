@@ -157,7 +157,7 @@ def main() -> None:
     os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={flags.packages}/nvidia/cuda_nvcc"
     warnings.simplefilter("ignore")
     for name, count, needs in plans(flags.gpus, flags.backbone, flags.only):
-        print(f"{name} on {count}: {needs:.2f} GB", flush=True)
+        print(f"{name} on {count}: {needs:.3f} GB", flush=True)
 
 
 if __name__ == "__main__":

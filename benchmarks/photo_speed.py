@@ -24,8 +24,6 @@ from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import Description
 from turing_jax.kinds import build_scorer
 from turing_jax.models.backbones import backbone_of
-from turing_jax.models.layers import uniform_weights
-from turing_jax.models.state import get_arrays, set_arrays
 from turing_jax.runtime.devices import (
     BATCH_AXIS,
     cpu_threading,
@@ -56,10 +54,7 @@ def _model(dtype: str = "auto") -> Model:
     reader = Pictures(SHAPE, "bicubic")
     description = Description(config, [*range(6)], reader, row.mean, row.std, config.model.dtype)
     scorer = build_scorer(description)
-    rng, blank = np.random.default_rng(0), get_arrays(scorer.encoder)
-    drawn = {name: uniform_weights(x.shape, rng) for name, x in blank.items() if x.ndim == 2}
-    set_arrays(scorer.encoder, blank | drawn)
-    embeddings = rng.standard_normal((TRAINED_ON, 4 * 2 * 384), np.float32)
+    embeddings = np.random.default_rng(0).standard_normal((TRAINED_ON, 4 * 2 * 384), np.float32)
     dataset = load_dataset(config, Vectors.source(embeddings, np.arange(TRAINED_ON) % 6))
     scorer.fit(dataset, config, lambda samples, _: samples.images)
     return Model(description, scorer, dataset.seen)

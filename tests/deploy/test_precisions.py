@@ -71,7 +71,7 @@ def test_int8_is_calibrated_through_its_own_graph(small_vit, tmp_path):
     settings = small_vit | {"data.name": tmp_path / "data", "data.image_size": "28x28"}
     run, path = tmp_path / "run", tmp_path / "m.onnx"
     wide = experiment.run(override(load_config("photos"), settings), run)
-    figures, model = export_int8(turing_jax.load(run), path), turing_jax.load(run)
+    figures, model = export_int8(run, path), turing_jax.load(run)
     assert figures["accuracy"] >= wide["accuracy"] - 0.01 and figures["model"] != wide["model"]
     model.export(tmp_path / "wide.onnx")
     assert (tmp_path / "wide.onnx").stat().st_size - path.stat().st_size > 2.5 * 12 * 12 * 64**2
@@ -91,9 +91,9 @@ def test_int8_is_calibrated_through_its_own_graph(small_vit, tmp_path):
     assert "needs a run's folder" in error_line(result)
     (tmp_path / "data/train/one/3.png").unlink()
     with pytest.raises(TuringError, match="have changed; train it again"):
-        export_int8(turing_jax.load(run), path)
+        export_int8(run, path)
 
 
 def test_int8_needs_a_frozen_vit(tiny_run, tmp_path):
     with pytest.raises(TuringError, match="is for a frozen ViT"):
-        export_int8(turing_jax.load(tiny_run), tmp_path / "m.onnx")
+        export_int8(tiny_run, tmp_path / "m.onnx")
