@@ -88,7 +88,8 @@ def _mlp(model: Config, shape: Shape, rng: np.random.Generator, bounds: Bounds) 
 def _transformer(layout: vit.Layout, repository: str, **normalisation: Any) -> Backbone:
     def build(model: Config, shape: Shape, rng: np.random.Generator, _: Bounds) -> nnx.Module:
         own = layout._replace(width=model.width or layout.width)
-        return vit.ViT(own, shape, rng, model.remat, model.freeze)
+        stored = model.freeze and not model.pretrained  # no other frozen one names no weights
+        return vit.ViT(own, shape, rng, model.remat, blank=stored)
 
     def settings(width: int) -> dict[str, tuple[Any, ...]]:
         heads = max(1, (width or layout.width) // vit.HEAD_WIDTH)

@@ -171,8 +171,9 @@ class ViT(nnx.Module):
         input_shape: tuple[int, ...],
         rng: np.random.Generator,
         remat: bool = False,
-        frozen: bool = False,
+        blank: bool = False,
     ) -> None:
+        """With `blank`, the blocks are zeros, for weights that are about to be read."""
         height, width, channels = input_shape
         self.layout, self.patch, self.remat = layout, layout.patch, remat
         self.grid = (height // self.patch, width // self.patch)
@@ -180,7 +181,7 @@ class ViT(nnx.Module):
         # A class token is the first row, with its position.
         shape = (1, layout.class_token + math.prod(self.grid), layout.width)
         self.positions = nnx.Param(0.02 * rng.standard_normal(shape, np.float32))
-        drawn = None if frozen else rng  # a frozen one is always given its weights
+        drawn = None if blank else rng
         self.blocks = nnx.List([Block(layout.width, drawn) for _ in range(layout.depth)])
         self.norm = LayerNorm(layout.width)
         self.pool = nnx.data(None if layout.class_token else AttentionPool(layout.width, rng))
