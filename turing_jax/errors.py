@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import warnings
 from collections.abc import Sequence
 
 
@@ -24,6 +25,11 @@ def stop_if_signalled() -> None:
     """A library may swallow the exception that a signal raises, so it can be raised again."""
     if STOP_SIGNALS:
         raise Interrupted("stopped", STOP_SIGNALS[0])
+
+
+def warn(message: str) -> None:
+    """A command prints it as one line."""
+    warnings.warn(message, stacklevel=2)
 
 
 def missing_extra(what: str, extra: str) -> str:

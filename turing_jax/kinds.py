@@ -4,7 +4,6 @@
 """
 
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain
@@ -42,7 +41,7 @@ from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Pictures, Vectors, holds_features
 from turing_jax.data.samples import ClassName, Samples
 from turing_jax.data.splits import Dataset, Split, Splitter
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 from turing_jax.heads.defect_maps import Judged, inspected
 from turing_jax.heads.encoders import FrozenBackbone, PatchTokens
 from turing_jax.heads.kernel import Solved
@@ -396,10 +395,9 @@ class PublishedClassifier(TrainedNetwork):
     def metrics(self, model: Any, test: Judged, strays: dict[str, Judged]) -> dict[str, Any]:
         labels = test.samples.labels
         if (test.outputs["prediction"] == labels).mean() < 1 / len(set(labels)):
-            warnings.warn(
+            warn(
                 "the classifier is right less often than a guess would be, so the labels are "
-                "probably not its own classes' numbers, and the figures mean little",
-                stacklevel=2,
+                "probably not its own classes' numbers, and the figures mean little"
             )
         return {}
 

@@ -3,7 +3,6 @@
 A trained network, a frozen backbone and a user's own embeddings all end here.
 """
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from turing_jax.calibration.conformal import (
 )
 from turing_jax.calibration.drift import Usual, bounded
 from turing_jax.calibration.temperature import enough_rows, fit_temperature
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 from turing_jax.grouping import firsts
 from turing_jax.models.state import Arrays, stored_as
 from turing_jax.posthoc import scores
@@ -167,7 +166,7 @@ class Verdict(nnx.Module):
 
     def warn_if_few(self) -> None:
         if message := conformal.raised_rate(self.resolution, self.constants.false_alarm_rate):
-            warnings.warn(message, stacklevel=4)
+            warn(message)
 
     def flagged(self, p_values: np.ndarray, rate: float) -> np.ndarray:
         return conformal.flagged(p_values, self.resolution, rate)

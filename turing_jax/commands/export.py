@@ -4,7 +4,6 @@ turing export --model=runs/pets --output=pets.onnx
 """
 
 from turing_jax.runtime.process import RATES, Parser, share_the_gpu
-from turing_jax.runtime.storage import local_path
 
 
 def main(arguments: list[str]) -> None:
@@ -39,7 +38,7 @@ def main(arguments: list[str]) -> None:
         from turing_jax.experiment.rescoring import export_int8
         from turing_jax.report.summary import summary
 
-        metrics = export_int8(model, local_path(flags.output), [*rates.values()], **form)
+        metrics = export_int8(flags.model, flags.output, **rates, **form)
         print(f"In int8:\n\n{summary(metrics)}\n")
     else:
         model.export(flags.output, **rates, **form)

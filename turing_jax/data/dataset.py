@@ -1,6 +1,5 @@
 """The data of a run: its source read and split, and its OOD sets."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -39,7 +38,7 @@ from turing_jax.data.ood import (
 from turing_jax.data.readers import Pictures, Vectors, holds_features
 from turing_jax.data.samples import ClassName, ExclusionLog, Images, Samples, Source
 from turing_jax.data.splits import Dataset, Parts, Split, Splitter, divided
-from turing_jax.errors import TuringError, counted, suggestion
+from turing_jax.errors import TuringError, counted, suggestion, warn
 from turing_jax.grouping import limit
 from turing_jax.kinds import kind_of
 from turing_jax.runtime.process import note
@@ -125,8 +124,7 @@ def _with_named_groups(part: Samples, pattern: str) -> Samples:
 def _new_classes(train: Samples) -> tuple[Samples, tuple[int, ...]]:
     """A class that was only added must calibrate on what it has, or it would often be flagged."""
     if unused := int(np.sum(train.train_only & (train.labels < 0))):
-        message = counted(unused, "added image[s] [is|are] not trained on, for data.classes")
-        warnings.warn(message, stacklevel=3)
+        warn(counted(unused, "added image[s] [is|are] not trained on, for data.classes"))
     fair = ~train.train_only | train.sampled
     new = np.setdiff1d(train.labels[~fair], np.r_[train.labels[fair], -1])
     train_only = train.train_only & ~np.isin(train.labels, new)
@@ -174,7 +172,7 @@ def read_parts(
         raise TuringError("no good picture is left to train on")
     splits["train"], defects = train.select(~defective), train.select(defective).completed()
     if "test" in splits and splits["test"].labels is None:
-        warnings.warn("the test split has no labels, and is not used", stacklevel=2)
+        warn("the test split has no labels, and is not used")
     labelled = {role: part for role, part in splits.items() if part.labels is not None}
     labelled, names = _indexed(*kind.relabelled(labelled, source.class_names(), config), config)
     if not (data.classes or rules):

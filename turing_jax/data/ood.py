@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from turing_jax.data.images.preprocess import Preprocessing, picture_of
 from turing_jax.data.images.rules import NEW_RULES
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import ExclusionLog, Images, Samples
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 
 Shift = Callable[[Image.Image, float, np.random.Generator], Image.Image | np.ndarray]
 
@@ -124,7 +123,7 @@ def fresh_parts(
         exclusions.add(unlabelled.names[held], name, "seen")
         kept += [] if held.all() else [OodPart(part.name, part.samples.select(~held))]
     if not kept:
-        warnings.warn(f"nothing is left of {name}, so it has no figures", stacklevel=2)
+        warn(f"nothing is left of {name}, so it has no figures")
     return kept
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from turing_jax.data.images.preprocess import Preprocessing
-from turing_jax.errors import counted, some
+from turing_jax.errors import counted, some, warn
 from turing_jax.runtime.tables import concatenated
 
 ClassName = str | int  # a number where the source has no names
@@ -214,7 +213,7 @@ class ExclusionLog(list[Exclusion]):
         self.extend(Exclusion(name, where, reason, other) for name, other in pairs)
         if pairs:
             listed = some([f"{name} (as {other})" if other else name for name, other in pairs], 3)
-            warnings.warn(f"{set_aside_text(len(pairs), where, reason)}: {listed}", stacklevel=3)
+            warn(f"{set_aside_text(len(pairs), where, reason)}: {listed}")
 
     def without(self, samples: Samples, unwanted: np.ndarray, where: str, reason: str) -> Samples:
         self.add(samples.names[unwanted], where, reason)

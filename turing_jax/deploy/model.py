@@ -17,7 +17,7 @@ from turing_jax.data.cache import at_once
 from turing_jax.data.discovery.manifest import is_path
 from turing_jax.data.samples import ClassName, Images, Samples
 from turing_jax.deploy import prediction
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 from turing_jax.export.onnx_model import export_onnx
 from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.heads.scorer import RAW_OUTPUTS, scores_in
@@ -95,7 +95,7 @@ class Model(ModelState):
     def limits(self, *rates: float | None) -> Thresholds:
         limits = thresholds(self.scorer.verdict, len(self.class_names), *rates)
         for text in limits.notes:
-            warnings.warn(text, stacklevel=3)
+            warn(text)
         return limits
 
     def save(self, folder: str | os.PathLike[str]) -> None:

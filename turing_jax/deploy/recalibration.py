@@ -1,7 +1,6 @@
 """A saved model's verdict, reset on a new site's ordinary images."""
 
 import math
-import warnings
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from turing_jax.calibration.verdict import HEAD_OUTPUTS, PRODUCT, HeadOutputs, V
 from turing_jax.data.classes import DEFECTIVE, GOOD, UNKNOWN, UNLABELLED
 from turing_jax.data.groups import FEWEST_SUBFOLDERS, Fingerprints
 from turing_jax.data.samples import ExclusionLog, Samples
-from turing_jax.errors import TuringError, some
+from turing_jax.errors import TuringError, some, warn
 from turing_jax.evaluation import assessment
 from turing_jax.heads.scorer import Scored
 from turing_jax.posthoc.neighbours import unit
@@ -82,11 +81,9 @@ def _warn_if_far_off(verdict: Verdict, held: Scored) -> None:
         right, then = held.head.prediction == labels, 1 - before.wrong.mean()
         note(f"Accuracy is {right.mean():.1%} on them, and was {then:.1%}")
         if _fell(1 - before.wrong, right):
-            fall = f"accuracy has fallen from {then:.1%} to {right.mean():.1%}"
-            warnings.warn(f"{fall}; {_ADVICE}", stacklevel=4)
+            warn(f"accuracy has fallen from {then:.1%} to {right.mean():.1%}; {_ADVICE}")
     elif signs:
-        fall = f"accuracy has probably fallen at this site: {' and '.join(signs)}"
-        warnings.warn(f"{fall}; {_ADVICE}", stacklevel=4)
+        warn(f"accuracy has probably fallen at this site: {' and '.join(signs)}; {_ADVICE}")
 
 
 def _check_all_good(samples: Samples, unknown: dict[str, int], model: ModelState) -> None:
@@ -161,7 +158,7 @@ def calibrate(model: Model, images: Any, labels: Any, groups: Any, recurring: bo
     before, now = scorer.verdict.calibration_size, len(set(held.samples.groups))
     if now < min(before, _AMPLE):
         sizes = f"the old threshold came from {before} images or groups, and the new one from {now}"
-        warnings.warn(f"{sizes}, so its rate is less sure", stacklevel=3)
+        warn(f"{sizes}, so its rate is less sure")
     strays = others, encode(others, "strays") if others else encoded
     size = model.description.config.eval.batch_size
     scorer.head.recalibrate(scorer.verdict, held, encoded.select(held.extra["row"]), strays, size)

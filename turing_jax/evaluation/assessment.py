@@ -1,6 +1,5 @@
 """A saved model on users' own images: read as its own were, new to it, and measured."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,11 +12,11 @@ from turing_jax.data.discovery.manifest import Hints, is_path
 from turing_jax.data.groups import SUBFOLDERS, choose_grouper, identified, list_copies, matched
 from turing_jax.data.ood import UNSEEN, OodPart, fresh_parts, open_parts, report_name
 from turing_jax.data.samples import ExclusionLog, Samples
-from turing_jax.errors import TuringError, some
+from turing_jax.errors import TuringError, some, warn
 from turing_jax.evaluation.compare_models import Rival, check_comparable, compared
 from turing_jax.evaluation.evaluate import Evaluator, evaluate
 from turing_jax.posthoc.neighbours import unit
-from turing_jax.report.pictures import Change
+from turing_jax.report.pictures import Change, Evaluated
 from turing_jax.runtime.devices import local_mesh
 from turing_jax.runtime.outputs import check_results, results_in
 from turing_jax.runtime.spreadsheets import as_csv
@@ -31,10 +30,9 @@ _CHANGED = "changed.csv"
 
 def _in_bank(model: ModelState, samples: Samples) -> np.ndarray:
     """A model without fingerprints still knows the features that `knn` keeps."""
-    warnings.warn(
+    warn(
         "this model stores no fingerprints, and recognises only the training images that its "
-        "detector knn keeps; run its training command again",
-        stacklevel=5,
+        "detector knn keeps; run its training command again"
     )
     if not model.scorer.detectors.remembers:
         return np.zeros(len(samples), bool)
@@ -113,7 +111,7 @@ def unknown_in(samples: Samples) -> dict[str, int]:
 def warn_of_unknown(unknown: dict[str, int], fate: str) -> None:
     if unknown:
         listed = some([f"{name} ({count})" for name, count in unknown.items()], 20)
-        warnings.warn(f"the model lacks these classes, which {fate}: {listed}", stacklevel=3)
+        warn(f"the model lacks these classes, which {fate}: {listed}")
 
 
 def _strays(model: ModelState, ood: Any, exclusions: ExclusionLog) -> dict[str, list[OodPart]]:
@@ -215,17 +213,9 @@ def assess(
     if output:
         from turing_jax.report.page import render_page  # Matplotlib is slow to import
 
+        evaluated, reader = Evaluated(metrics, scores, test, sets), description.reader
+        page = render_page(evaluated, model.provenance, reader, model.path, changed=changed)
         with results_in(output) as scratch:
-            page = render_page(
-                model.provenance,
-                description.reader,
-                metrics,
-                scores,
-                test,
-                sets,
-                model.path,
-                changed=changed,
-            )
             write_text(scratch / _REPORT, page)
             if rival:
                 table = [list(map(str, row[:-2])) for row in (Change._fields, *changed)]

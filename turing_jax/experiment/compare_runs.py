@@ -1,13 +1,12 @@
 """Reading finished runs, and writing their comparison."""
 
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from turing_jax.config import fitting_settings, items
 from turing_jax.data.datasets import is_published
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 from turing_jax.evaluation.timing import relative_run_time
 from turing_jax.experiment.provenance import code_digest
 from turing_jax.experiment.run_folder import RunFolder, read_run
@@ -35,7 +34,7 @@ def read_runs(folders: Iterable[Path], *, timed: bool = False) -> list[compariso
         if not folder.exists():
             raise TuringError(f"{folder} does not exist")
         if not RunFolder(folder).finished:
-            warnings.warn(f"{folder} is no finished run, and is left out", stacklevel=2)
+            warn(f"{folder} is no finished run, and is left out")
             continue
         config, record = read_run(folder)
         settings = {k: v for k, v in fitting_settings(config).items() if k not in _SEEDS}

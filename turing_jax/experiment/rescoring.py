@@ -1,10 +1,10 @@
 """Further models from a run, which is only read: of one checkpoint, and with 8-bit weights."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from flax import nnx
 
@@ -12,7 +12,7 @@ from turing_jax.calibration.thresholds import thresholds
 from turing_jax.config import override
 from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.samples import Source
-from turing_jax.deploy.model import Model
+from turing_jax.deploy.model import Model, load
 from turing_jax.errors import TuringError
 from turing_jax.experiment import results, stages
 from turing_jax.experiment.run_folder import Job, RunFolder, Snapshot, read_run
@@ -20,7 +20,7 @@ from turing_jax.export.onnx_model import check_room_for, export_onnx, int8_encod
 from turing_jax.heads.encoders import FrozenBackbone
 from turing_jax.models.backbones import backbone_of
 from turing_jax.runtime.outputs import check_output
-from turing_jax.runtime.storage import digest, read_json
+from turing_jax.runtime.storage import digest, local_path, read_json
 from turing_jax.training.checkpoints import Checkpoints
 from turing_jax.training.feed import steps_in_an_epoch
 from turing_jax.training.progress import read_lines
@@ -74,10 +74,18 @@ def score_checkpoint(
 
 
 def export_int8(
-    model: Model, path: Path, rates: Sequence[float | None] = (), **form: bool
+    run: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    false_alarm_rate: float | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Solve and calibrate anew through the 8-bit graph, write it, and return its test metrics."""
-    folder = RunFolder(cast(Path, model.home).parent)
+    """Solve and calibrate anew through the 8-bit graph, write it, and return its test metrics.
+
+    `options` are those of `Model.export`.
+    """
+    folder, model, path = RunFolder(run), load(run), local_path(path)
+    others = (options.pop(name, None) for name in ("error_rate", "coverage", "miss_rate"))
+    rates = false_alarm_rate, *others
     frozen = isinstance(model.scorer.encoder, FrozenBackbone)
     if not frozen or backbone_of(model.description.config).patch == 1:
         raise TuringError("--int8 is for a frozen ViT, as in photos, photos_large and inspect")
@@ -93,5 +101,6 @@ def export_int8(
     if job.origin["data_sha256"] != model.origin["data_sha256"]:
         raise TuringError(f"the training images of {folder.path} have changed; train it again")
     outcome = stages.fitted(job, encoding=int8_encoding)
-    export_onnx(outcome.model, path, Model(**vars(outcome.model)).limits(*rates), int8=True, **form)
-    return results.measure(job, outcome)[0]
+    limits = Model(**vars(outcome.model)).limits(*rates)
+    export_onnx(outcome.model, path, limits, int8=True, **options)
+    return results.measure(job, outcome).metrics

@@ -23,7 +23,7 @@ from turing_jax.experiment.run_folder import Job, save_arrays
 from turing_jax.heads.forward import Batch
 from turing_jax.heads.scorer import Encode, Scored
 from turing_jax.report.page import render_page
-from turing_jax.report.pictures import Doubtful
+from turing_jax.report.pictures import Doubtful, Evaluated
 from turing_jax.runtime.spreadsheets import as_csv
 from turing_jax.runtime.storage import from_here, local_path, write_json, write_text
 from turing_jax.runtime.tables import in_pieces, selected
@@ -70,8 +70,8 @@ def _contradicted(left_out: Scored, class_names: list[Any]) -> Iterator[Doubtful
         yield Doubtful(name, given, predicted, round(margins[at].item(), 3), "other class", picture)
 
 
-def measure(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples]:
-    """Also return the samples that the figures are of: without a test split, those left out."""
+def measure(job: Job, outcome: Outcome) -> Evaluated:
+    """On the test split, or without one, on the training samples as they are left out."""
     model, history, test = outcome.model, _history(job), job.dataset.test
     size, mesh = job.config.eval.batch_size, model.scorer.head.mesh()
     evaluator = Evaluator(model, outcome.encode, size, mesh)
@@ -89,7 +89,7 @@ def measure(job: Job, outcome: Outcome) -> tuple[dict[str, Any], Batch, Samples]
     if job.snapshot:
         metrics["train"]["scored_epoch"] = job.snapshot.epoch
     metrics |= {"code": job.code, "model": model.id, "set_aside": job.dataset.exclusions.counts()}
-    return metrics | {"left_out": not len(job.dataset.test)}, scores, tested
+    return Evaluated(metrics | {"left_out": not len(test)}, scores, tested, job.ood)
 
 
 def of_the_sample(job: Job, model: ModelState) -> dict[str, Any]:
@@ -131,10 +131,9 @@ def _with_nearest(scores: Batch, tested: Samples, outcome: Outcome) -> Batch:
     return scores | {"test/nearest": found["nearest"][np.cumsum(flagged) - 1]}
 
 
-def write(
-    job: Job, outcome: Outcome, metrics: dict[str, Any], scores: Batch, tested: Samples
-) -> dict[str, Any]:
+def write(job: Job, outcome: Outcome, evaluated: Evaluated) -> dict[str, Any]:
     """Return the figures as metrics.json holds them."""
+    metrics, scores, tested, _ = evaluated
     folder, dataset, history = job.folder, job.dataset, _history(job)["rows"]
     model, doubtful = outcome.model, list(_odd(dataset, outcome.left_out))
     if outcome.left_out:
@@ -148,18 +147,9 @@ def write(
     save_arrays(folder.scores, scores)
     nearest = model.scorer.banked(outcome.fitted_on, job.config)
     lines = _progress(job, history, metrics)
-    page = render_page(
-        job.config.to_dict(),
-        dataset.reader,
-        metrics,
-        _with_nearest(scores, tested, outcome),
-        tested,
-        job.ood,
-        from_here(folder.path),
-        nearest,
-        lines,
-        doubtful,
-    )
+    shown = evaluated._replace(scores=_with_nearest(scores, tested, outcome))
+    config, path = job.config.to_dict(), from_here(folder.path)
+    page = render_page(shown, config, dataset.reader, path, nearest, lines, doubtful)
     write_text(folder.report, page)
     write_text(folder.set_aside, as_csv(dataset.exclusions.table()))
     outliers = [remark for remark in dataset.exclusions if remark.reason == "outlier"]

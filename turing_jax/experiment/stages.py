@@ -1,7 +1,6 @@
 """The order of the stages: train, fit, evaluate, report. Each is skipped if it is up to date."""
 
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,7 +17,7 @@ from turing_jax.data.discovery.manifest import Listing
 from turing_jax.data.readers import Reader, holds_features
 from turing_jax.data.samples import Exclusion, Source, channel_moments
 from turing_jax.data.splits import Dataset
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 from turing_jax.experiment import results
 from turing_jax.experiment.members import load_members, members_digest, unseen_by_members
 from turing_jax.experiment.provenance import code_digest, code_record
@@ -207,10 +206,9 @@ def _warn_if_edited(job: Job) -> None:
     """Whether an edit would have changed the weights cannot be known, and training is dear."""
     method, trained_by = job.config.method, job.folder.stored().get("code") or job.code
     if trained_by["outside_sha256"].get(method) != job.code["outside_sha256"].get(method):
-        warnings.warn(
+        warn(
             f"the code of {method} has changed since {job.folder.path} was trained; its weights "
-            "are kept. To train with the new code, give the run another folder",
-            stacklevel=4,
+            "are kept. To train with the new code, give the run another folder"
         )
 
 
@@ -225,7 +223,7 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
         if not (current and (metrics := folder.results_for(inputs_digest))):
             # No result is touched until the new ones are in hand.
             outcome = fitted(job, has_network, current)
-            metrics, scores, tested = results.measure(job, outcome)
+            metrics = (evaluated := results.measure(job, outcome)).metrics
             if outcome.model.scorer.verdict.has_met_traffic and job.dataset.class_names[1:]:
                 metrics["sample"] = results.of_the_sample(job, outcome.model)
             barrier()
@@ -235,7 +233,7 @@ def bring_up_to_date(job: Job) -> dict[str, Any]:
                 if not (current and saved_model.is_saved(outcome.model, folder.model)):
                     saved_model.save_model(outcome.model, folder.model)
                 metrics["inputs_sha256"] = inputs_digest
-                metrics = results.write(job, outcome, metrics, scores, tested)
+                metrics = results.write(job, outcome, evaluated)
             barrier()
     cache.tidy()
     return metrics

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from turing_jax.config import numbers
 from turing_jax.data.samples import ExclusionLog
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 from turing_jax.evaluation.evaluate import Evaluator, evaluate
 from turing_jax.experiment.members import assemble
 from turing_jax.experiment.run_folder import Job, Snapshot, save_arrays
@@ -148,10 +148,9 @@ def _train(job: Job) -> Method:
     if not done:
         load_weights(config, backbones)
     if len(backbones) > 1 and (config.model.pretrained or job.backbone is not None):
-        warnings.warn(
+        warn(
             "the members start from one backbone and see the same batches, so they will hardly "
-            "differ; train dnn runs with other seeds, and name them in ensemble.members",
-            stacklevel=2,
+            "differ; train dnn runs with other seeds, and name them in ensemble.members"
         )
     barrier()
     if done < feed.total_steps:
@@ -189,7 +188,7 @@ def network(job: Job, has_network: bool) -> tuple[Method, Description]:
     if not has_network:
         foreign, method = job.folder.has_model, _train(job)
         if foreign:
-            warnings.warn(f"{job.folder.model} is another run's, and is replaced", stacklevel=2)
+            warn(f"{job.folder.model} is another run's, and is replaced")
         return method, description
     if is_writer():
         note("Fitting again on the network in model/; nothing is trained")

@@ -1,7 +1,6 @@
 """A saved model as one ONNX file, from pixels to the verdict."""
 
 import json
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +15,7 @@ from turing_jax.calibration.thresholds import DECISIONS, Thresholds
 from turing_jax.calibration.verdict import MAP, PRODUCT, SCORE
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Images, Samples
-from turing_jax.errors import TuringError, missing_extra
+from turing_jax.errors import TuringError, missing_extra, warn
 from turing_jax.export.inputs import GraphInput, enlarge_map, graph_input
 from turing_jax.heads.scorer import Encode, Encoder
 from turing_jax.methods.base import Method
@@ -122,9 +121,7 @@ def export_onnx(
     description, scorer = model.description, nnx.clone(model.scorer)
     methods = [node for _, node in nnx.iter_graph(scorer) if isinstance(node, Method)]
     if methods and description.dtype == "bfloat16":
-        warnings.warn(
-            "this model was calibrated in bfloat16; some p-values will move", stacklevel=2
-        )
+        warn("this model was calibrated in bfloat16; some p-values will move")
     for method in methods:
         method.dtype = "float32"
     accepting, covering = limits.risk_below is not None, limits.least_probability is not None

@@ -1,6 +1,5 @@
 """The head of a trained network: uint8 pixels in, evidence and the method's scores out."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from turing_jax.calibration.temperature import fit_temperature
 from turing_jax.calibration.verdict import SCORE, HeadOutputs
 from turing_jax.data.samples import Samples
 from turing_jax.data.splits import by_group
+from turing_jax.errors import warn
 from turing_jax.grouping import limit
 from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.heads.scorer import DETECTORS_INPUT, RAW_OUTPUTS, Description, Fitting, Head
@@ -248,8 +248,8 @@ class Network(Head):
         size = fitting.config.eval.batch_size
         tuning, calibrating = halves_of(dataset.holdout)
         if few := len(set(tuning.groups)) < _FEWEST_TO_FIT_ON:
-            cause = f"the hold-out has only {len(dataset.holdout)} images"
-            warnings.warn(f"{cause}, so training images weight the exits", stacklevel=2)
+            held_out = len(dataset.holdout)
+            warn(f"the hold-out has only {held_out} images, so training images weight the exits")
             tuning = dataset.train.select(limit(len(dataset.train), _MOST_STANDING_IN))
             calibrating = dataset.holdout
         logits_each = len(self.method.heads()) * len(dataset.class_names)

@@ -1,9 +1,9 @@
 """The combination head: a weighted mean of the exits' uncertainties (Eq. 6 and 8)."""
 
-import warnings
-
 import numpy as np
 from jaxtyping import Bool, Float
+
+from turing_jax.errors import warn
 
 _FOLDS = 5
 
@@ -43,6 +43,6 @@ def fit_weights(
         weights = _coefficients(uncertainties.astype(np.float64), switches, cross_validated)
         if weights.sum() > 1e-6 * np.abs(weights).sum():
             return (weights / weights.sum()).astype(np.float32)
-    warnings.warn(why_equal(float(switches.mean())), stacklevel=2)
+    warn(why_equal(float(switches.mean())))
     exits = uncertainties.shape[1]
     return np.full(exits, 1 / exits, np.float32)

@@ -4,7 +4,6 @@ Runs that differ only in their seed are averaged.
 """
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from matplotlib.figure import Figure
 
 from turing_jax.config import NEUTRAL, RECIPES, Config, flatten, load_config
 from turing_jax.data.ood import GENERATED
-from turing_jax.errors import TuringError, suggestion
+from turing_jax.errors import TuringError, suggestion, warn
 from turing_jax.report.plots import drawable, literal, panel
 from turing_jax.report.summary import in_order, openood_means
 from turing_jax.report.tables import FIGURES, OF_THE_MODEL, Best, Table
@@ -121,10 +120,9 @@ def _apart_by_code(runs: list[Run]) -> list[Run]:
     for run in runs:
         codes[tuple(run.settings.items())].add(run.code_digest)
     if any(len(each) > 1 for each in codes.values()):
-        warnings.warn(
+        warn(
             "runs of the same settings were scored by different code, and are not averaged; "
-            "repeat their commands, which trains nothing",
-            stacklevel=4,
+            "repeat their commands, which trains nothing"
         )
     return [
         replace(run, settings=run.settings | {"code": run.code_digest[:8] or "unrecorded"})
@@ -142,7 +140,7 @@ def _grouped(runs: list[Run]) -> list[list[Run]]:
         if twin and twin.data_digest != run.data_digest:
             run = replace(run, settings=run.settings | {"images": run.data_digest[:8]})
         elif twin:
-            warnings.warn("two runs have the same settings and seed, and count once", stacklevel=3)
+            warn("two runs have the same settings and seed, and count once")
         by_settings[tuple(run.settings.items())][seeds] = run
 
     def place(group: list[Run]) -> tuple[Any, ...]:

@@ -9,7 +9,6 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from turing_jax.config import flatten
-from turing_jax.data.ood import OodPart
 from turing_jax.data.readers import Reader
 from turing_jax.data.samples import Samples
 from turing_jax.report import answers, pictures, plots, summary
@@ -72,12 +71,9 @@ def _for_researchers(
 
 
 def render_page(
+    evaluated: pictures.Evaluated,
     config: dict[str, Any],
     reader: Reader,
-    metrics: dict[str, Any],
-    scores: plots.Scores,
-    tested: Samples,
-    ood: dict[str, list[OodPart]],
     model: str,
     nearest: Samples | None = None,
     progress: list[dict[str, Any]] | None = None,
@@ -85,11 +81,12 @@ def render_page(
     changed: list[pictures.Change] | None = None,
 ) -> str:
     """`model` is its path, for the command that the page gives."""
+    metrics, scores = evaluated.metrics, evaluated.scores
     several, inspected = metrics["class_names"][1:], metrics.get("inspection")
     if inspected:
-        galleries = pictures.inspection_cases(reader, metrics, scores, tested, ood)
+        galleries = pictures.inspection_cases(evaluated, reader)
     else:
-        galleries = pictures.galleries(metrics, scores, tested, ood, nearest)
+        galleries = pictures.galleries(evaluated, nearest)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("turing_jax.report", "."),
         autoescape=True,

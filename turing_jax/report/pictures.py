@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, tee
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,6 +77,15 @@ def data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64," + base64.b64encode(content).decode()
 
 
+class Evaluated(NamedTuple):
+    """The contents of metrics.json and of scores.npz, and the images that they are of."""
+
+    metrics: dict[str, Any]
+    scores: dict[str, np.ndarray]
+    tested: Samples
+    ood: dict[str, list[OodPart]]
+
+
 class Gallery(NamedTuple):
     heading: str
     total: int  # of which the first are the cards
@@ -89,13 +98,8 @@ def _card(name: str, pixels: np.ndarray | None, *lines: str, side: int = _LARGE)
     return {"name": name, "url": url, "lines": list(filter(None, lines)), "nearest": []}
 
 
-def galleries(
-    metrics: dict[str, Any],
-    scores: Mapping[str, np.ndarray],
-    tested: Samples,
-    ood: Mapping[str, list[OodPart]],
-    bank: Samples | None,
-) -> list[Gallery]:
+def galleries(evaluated: Evaluated, bank: Samples | None) -> list[Gallery]:
+    metrics, scores, tested, ood = evaluated
     names, reasons = metrics["class_names"], list(metrics["verdict"]["sets"]["test"]["reasons"])
     below = metrics["verdict"]["p_value_below"]
 
@@ -185,14 +189,9 @@ def _map_card(reader: Any, samples: Samples, row: int, grid: np.ndarray) -> dict
     return {"name": samples.completed().names[row], "views": urls}
 
 
-def inspection_cases(
-    reader: Reader,
-    metrics: dict[str, Any],
-    scores: Mapping[str, np.ndarray],
-    tested: Samples,
-    ood: Mapping[str, list[OodPart]],
-) -> list[Gallery]:
+def inspection_cases(evaluated: Evaluated, reader: Reader) -> list[Gallery]:
     """The worst misses and false alarms, and defects that were caught, each under its heading."""
+    metrics, scores, tested, ood = evaluated
     defective = {name: parts[0].samples for name, parts in ood.items() if len(parts) == 1}
 
     def rising(sets: dict[str, Samples], flagged: bool) -> Iterator[tuple[float, str, Any]]:

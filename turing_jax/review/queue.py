@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from turing_jax.data.images.decode import FileBytes, file_and_frame, file_of, op
 from turing_jax.data.readers import Pictures
 from turing_jax.deploy.model import Model
 from turing_jax.deploy.prediction import verdicts_of
-from turing_jax.errors import TuringError, counted, some
+from turing_jax.errors import TuringError, counted, some, warn
 from turing_jax.experiment.run_folder import RunFolder
 from turing_jax.heads.forward import BatchedForward
 from turing_jax.heads.scorer import NEAREST
@@ -167,7 +166,7 @@ class ReviewQueue:
             raise TuringError(f"there is no picture to review: {some(self.faults, 1)}")
         if self.faults:
             files = counted(len(self.faults), "file[s] [is|are]")
-            warnings.warn(f"{files} left out: {some(self.faults, 3)}", stacklevel=2)
+            warn(f"{files} left out: {some(self.faults, 3)}")
 
     def refresh(self) -> None:
         """Judge the files that are new or have changed, and drop those that are gone."""

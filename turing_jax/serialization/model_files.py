@@ -5,12 +5,11 @@ import hashlib
 import json
 import shutil
 import time
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 from turing_jax.runtime import storage
 from turing_jax.runtime.outputs import may_replace
 from turing_jax.serialization.legacy.models import OTHER_FILES
@@ -105,7 +104,7 @@ def keep_as_previous(folder: Path) -> None:
     try:
         contents = _read(folder).contents
     except TuringError as error:
-        warnings.warn(f"{error}; it is replaced, and not kept", stacklevel=4)
+        warn(f"{error}; it is replaced, and not kept")
         return
     with filling(_previous(folder)) as kept:
         for name, content in contents.items():

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import re
-import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +15,7 @@ from safetensors.numpy import load, save_file
 
 from turing_jax.data.groups import Fingerprints
 from turing_jax.data.samples import ExclusionLog, Images
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 from turing_jax.heads.forward import Batch, BatchedForward
 from turing_jax.heads.scorer import Description, Encode, Scorer
 from turing_jax.kinds import Kind, build_scorer, kind_of
@@ -150,7 +149,7 @@ def state_of(files: ModelFiles, backbone: nnx.Module | None = None) -> ModelStat
     spec = record["inference"]
     detectors = [name for name in spec["detectors"] if name in DETECTORS]
     for name in sorted(set(spec["detectors"]) - set(detectors)):
-        warnings.warn(f"the model's detector {name} is not installed; it is left out", stacklevel=2)
+        warn(f"the model's detector {name} is not installed; it is left out")
         arrays = {k: v for k, v in arrays.items() if not k.startswith(f"detectors/{name}/")}
     description = description_from(spec)
     scorer = build_scorer(description, backbone, detectors)

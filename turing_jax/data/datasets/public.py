@@ -2,7 +2,6 @@
 
 import gzip
 import tarfile
-import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from filelock import FileLock
 
 from turing_jax.data.arrays import as_pixels, read_array_file, read_numpy
 from turing_jax.data.samples import ClassName, Images, Samples, Source
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 from turing_jax.runtime.storage import data_folder, packaged_table, replacing
 
 
@@ -166,7 +165,7 @@ def corrupted_parts(name: str) -> Iterator[tuple[str, np.ndarray]]:
     if not paths:
         raise TuringError(f"{folder} has no {wanted[0]}.npy")
     if len(paths) < len(wanted):
-        warnings.warn(f"{folder} has only {len(paths)} of the 15 corruptions", stacklevel=2)
+        warn(f"{folder} has only {len(paths)} of the 15 corruptions")
     for path in paths:
         pixels = as_pixels(read_numpy(path), str(path))
         if len(pixels) % 5:

@@ -12,7 +12,6 @@ import re
 import sqlite3
 import threading
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple
 
 from turing_jax.data.discovery import reviews
 from turing_jax.data.discovery.reviews import COLUMNS, SAMPLED, VERSION, Row, decision_of
-from turing_jax.errors import TuringError
+from turing_jax.errors import TuringError, warn
 from turing_jax.runtime.spreadsheets import as_csv
 from turing_jax.runtime.storage import digest, flush_folder, write_text
 
@@ -272,6 +271,6 @@ def latest_rows(table: Path) -> dict[str, Any]:
             )
         if log.conflicts:
             message = f"{len(log.conflicts)} edits in {table} are older than the review's own"
-            warnings.warn(f"{message} decisions, which hold: {log.conflicts[0]}", stacklevel=2)
+            warn(f"{message} decisions, which hold: {log.conflicts[0]}")
         sampled = set(log.sampled())
         return {key: row | {SAMPLED: str(key in sampled)} for key, row in log.rows.items()}

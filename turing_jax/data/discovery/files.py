@@ -4,7 +4,6 @@ import functools
 import mimetypes
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -18,7 +17,7 @@ from turing_jax.data.classes import composed, folded
 from turing_jax.data.discovery.masks import PathParts, masks_among
 from turing_jax.data.images import decode, dicom
 from turing_jax.data.images.rules import DEEPEST_FOLDER
-from turing_jax.errors import TuringError, counted, some
+from turing_jax.errors import TuringError, counted, some, warn
 
 SPLITS = ("train", "val", "test")
 # Where several folders could play a role, the earlier word wins.
@@ -139,8 +138,7 @@ def warn_of_unread(others: Iterable[str]) -> None:
     """Name the files that were passed over, and yet may be pictures."""
     if unread := [path for path in others if is_unreadable_picture(path) or not Path(path).suffix]:
         files = counted(len(unread), "file[s] [is|are]")
-        message = f"{files} in no format that can be read: {some(unread)}"
-        warnings.warn(message, stacklevel=2)
+        warn(f"{files} in no format that can be read: {some(unread)}")
 
 
 def _readings(value: str) -> list[str]:

@@ -1,7 +1,6 @@
 """One reading of a folder: which of its folders are wrappers, splits and classes."""
 
 import os
-import warnings
 from collections import defaultdict
 from itertools import permutations
 from pathlib import Path
@@ -11,7 +10,7 @@ from turing_jax.data.classes import GOOD, composed, folded, good_among
 from turing_jax.data.discovery import files
 from turing_jax.data.discovery.manifest import Entry, Hints, Listing
 from turing_jax.data.discovery.masks import PathParts, masks_among
-from turing_jax.errors import TuringError, some
+from turing_jax.errors import TuringError, some, warn
 
 Tree = dict[str, list[PathParts]]  # each child folder's pictures; under "", the folder's own
 
@@ -162,8 +161,7 @@ class Folder:
         children = (path.name for path in sorted(folder.iterdir()) if path.is_dir())
         known = tree.keys() | {name for parts in self.masks for name in parts[:-1]}
         if empty := [name for name in children if name not in known and not files.is_clutter(name)]:
-            message = f"in {folder}, these hold no pictures, and are no classes: {some(empty, 20)}"
-            warnings.warn(message, stacklevel=2)
+            warn(f"in {folder}, these hold no pictures, and are no classes: {some(empty, 20)}")
         return [self.entry((*above, *p), p[0] if p[1:] else None) for p in pictures]
 
     def by_roles(self, roles: dict[str, str], classes: set[str]) -> dict[str, list[Entry]]:
@@ -178,10 +176,9 @@ class Folder:
         ]
         for name in sorted(tree.keys() - set(roles.values())):
             what = name or some([parts[0] for parts in tree[name]])
-            warnings.warn(
+            warn(
                 f"{len(tree[name])} pictures in {self.root} are in no split that is used: {what}; "
-                "data.layout names the splits",
-                stacklevel=2,
+                "data.layout names the splits"
             )
         splits = {}
         for role in sorted(roles, key=files.SPLITS.index):

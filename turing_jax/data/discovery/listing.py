@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +16,7 @@ from turing_jax.data.discovery.folders import read_folder
 from turing_jax.data.discovery.manifest import Entry, Hints, Listing
 from turing_jax.data.discovery.tables import NoLabelTable, NoSuchColumn, first_rows, read_table
 from turing_jax.data.samples import ClassName
-from turing_jax.errors import TuringError, counted, some
+from turing_jax.errors import TuringError, counted, some, warn
 
 _MOST_TABLES = 20  # more are measurements, one beside each picture
 _HEADINGS_OF_OURS = (
@@ -148,7 +147,7 @@ def without_blanks(listing: Listing) -> Listing:
             splits[role] = entries
         elif blank := [entry.name for entry in entries if entry.label is None]:
             count = counted(len(blank), "picture[s] [has|have] no label, and [is|are] left out")
-            warnings.warn(f"{count}: {some(blank)}", stacklevel=2)
+            warn(f"{count}: {some(blank)}")
         if labelled:
             splits[role] = labelled
     if not splits:

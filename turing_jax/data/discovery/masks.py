@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path, PurePath
@@ -12,7 +11,7 @@ import numpy as np
 
 from turing_jax.data.images.preprocess import read_picture
 from turing_jax.data.samples import Samples
-from turing_jax.errors import TuringError, counted, some
+from turing_jax.errors import TuringError, counted, some, warn
 
 PathParts = tuple[str, ...]  # a picture's path below some folder
 
@@ -149,6 +148,6 @@ def with_true_masks(defective: Samples, fate: str = "left out of the pixel figur
     faults = list(map(_fault, found, defective.sizes.tolist()))
     if named := [f"{name} {f}" for name, f in zip(defective.names, faults, strict=True) if f]:
         left_out = counted(len(named), f"defective picture[s] [is|are] {fate}")
-        warnings.warn(f"{left_out}: {some(named)}", stacklevel=2)
+        warn(f"{left_out}: {some(named)}")
     pairs = zip(found, faults, strict=True)
     return defective.replace(masks=np.array(["" if fault else str(mask) for mask, fault in pairs]))

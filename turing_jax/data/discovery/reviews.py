@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from turing_jax.data.discovery.files import find_pictures
 from turing_jax.data.discovery.manifest import Entry, Listing
 from turing_jax.data.discovery.tables import check_length, first_rows, plain_heading, table_rows
 from turing_jax.data.images.decode import file_and_frame
-from turing_jax.errors import TuringError, some
+from turing_jax.errors import TuringError, some, warn
 from turing_jax.runtime.spreadsheets import as_typed
 from turing_jax.runtime.storage import sha256
 
@@ -119,10 +118,9 @@ def listing_of(table: Path, rows: dict[str, Row]) -> Listing:
         elif row["decision"] != DISCARD:
             gone.append(row["path"])
     if gone:
-        warnings.warn(
+        warn(
             f"{table} labels files that are gone or have changed, and are left out until they are "
-            f"put back below its folder: {some(gone, len(gone))}",
-            stacklevel=2,
+            f"put back below its folder: {some(gone, len(gone))}"
         )
     if count := sum(entry.sampled for entry in entries):
         remark = f"{count} of them are a random sample of the traffic"
