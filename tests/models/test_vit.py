@@ -45,7 +45,8 @@ def reference(weights, x):
     return norm(x, "layernorm")
 
 
-def test_published_weights_give_the_published_network():
+def test_published_weights_give_the_published_network(monkeypatch):
+    monkeypatch.setattr("turing_jax.models.vit._MOST_ATTENDING_AT_ONCE", 8)  # once it is prepared
     rng, weights = np.random.default_rng(0), vit_weights(WIDTH)
     network = ViT(Layout(WIDTH, 12, 14, 1e-6), (42, 42, 3), rng)
     load_vit(network, weights)

@@ -13,8 +13,10 @@ from PIL import Image, PngImagePlugin
 import turing_jax
 from tests.helpers import (
     ROOT,
+    TURING,
     arrays_in,
     blobs,
+    command,
     digits,
     noise,
     rows_in,
@@ -281,6 +283,15 @@ def test_a_stored_model_decodes_picture_files_as_it_did_also_when_saved_again(na
     turing_jax.load(FIXTURES / name).save(tmp_path)
     found = turing_jax.load(tmp_path).predict(FIXTURES / "pictures")
     assert_same_answers(found, under(f"{name}/", arrays_in(FIXTURES / "pictures.npz")))
+
+
+def test_the_command_judges_one_picture_as_the_stored_model_did_in_a_batch(tmp_path):
+    Image.fromarray(SCENES_AND_DIGITS[0]).save(tmp_path / "one.png")
+    line = f"--model={FIXTURES}/photos_v7", "--format=jsonl", "--explain", tmp_path / "one.png"
+    row = json.loads(command(TURING, "predict", *line).stdout)
+    expected = arrays_in(FIXTURES / "photos_v7/expected.npz")
+    assert row["uncertainty"] == pytest.approx(expected["uncertainty"][0], abs=2e-3)
+    assert len(row["nearest"]) == 3
 
 
 def patients_folder(folder):
