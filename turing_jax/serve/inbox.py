@@ -41,7 +41,7 @@ class Inbox:
             raise TuringError(f"cannot keep pictures in {folder}: {error.strerror}") from error
 
     def _count(self) -> None:
-        """Again and again, since people move pictures away, and other servers add some."""
+        """People move pictures away, and other servers add some."""
         folders = filter(os.path.isdir, (self.folder, self.sample))
         files = (
             f for each in folders for f in os.scandir(each) if f.name[0] != "." and f.is_file()
