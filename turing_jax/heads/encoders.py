@@ -46,8 +46,8 @@ class FrozenBackbone(Encoder):
     heavy = True
 
     def __init__(self, description: Description, own: nnx.Module | None = None) -> None:
-        config, plan = description.config, description.blueprint()
-        self.backbone = build_backbone(config, plan.image_shape, plan.rng, own=own)
+        config, plan, stored = description.config, description.blueprint(), description.stored
+        self.backbone = build_backbone(config, plan.image_shape, plan.rng, own=own, blank=stored)
         set_mode(self.backbone, training=False)
         self.products = description.dtype
         self.backbone.set_attributes(Preparable, products=self.products, raise_if_not_found=False)

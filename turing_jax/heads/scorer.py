@@ -62,6 +62,7 @@ class Description:
     probe: tuple[float, ...] = ()  # identifies the code of an own backbone
     constants: Constants = Constants()
     products: tuple[str, ...] = ()  # of inspection, if there are several
+    stored: bool = False  # whether it was read from a model, whose arrays then follow
 
     def blueprint(self, backbone: nnx.Module | None = None) -> Blueprint:
         rng = np.random.default_rng([self.config.seed, 0])

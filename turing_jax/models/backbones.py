@@ -51,6 +51,7 @@ class Backbone:
     build: Callable[[Config, Shape, np.random.Generator, Bounds], nnx.Module] | None
     pool: Callable[[Maps], Float[Array, "batch parts channels"]] = pool_map
     pool_of_its_head: Callable[[Maps], Array] | None = None  # if a published classifier's differs
+    build_blank: Callable[..., nnx.Module] | None = None  # quicker, since it draws no weights
     spatial: bool = True  # whether an exit may pool a stage in windows
     patch: int = 1  # the images' sides must be multiples of it
     boundable: bool = True  # whether it takes spectral bounds
@@ -86,10 +87,9 @@ def _mlp(model: Config, shape: Shape, rng: np.random.Generator, bounds: Bounds) 
 
 
 def _transformer(layout: vit.Layout, repository: str, **normalisation: Any) -> Backbone:
-    def build(model: Config, shape: Shape, rng: np.random.Generator, _: Bounds) -> nnx.Module:
+    def build(model: Config, shape: Shape, rng: Any, _: Bounds, blank: bool = False) -> nnx.Module:
         own = layout._replace(width=model.width or layout.width)
-        stored = model.freeze and not model.pretrained  # no other frozen one names no weights
-        return vit.ViT(own, shape, rng, model.remat, blank=stored)
+        return vit.ViT(own, shape, rng, model.remat, blank)
 
     def settings(width: int) -> dict[str, tuple[Any, ...]]:
         heads = max(1, (width or layout.width) // vit.HEAD_WIDTH)
@@ -100,6 +100,7 @@ def _transformer(layout: vit.Layout, repository: str, **normalisation: Any) -> B
         build,
         vit.pool_tokens if layout.class_token else vit.pool_mean_first,
         vit.class_token,
+        build_blank=partial(build, blank=True),
         spatial=False,
         patch=layout.patch,
         boundable=False,
@@ -215,7 +216,9 @@ def build_backbone(
     rng: np.random.Generator,
     default_spectral_norm: str = "none",
     own: nnx.Module | None = None,
+    blank: bool = False,
 ) -> nnx.Module:
+    """With `blank`, its weights are about to be read, and so may be anything."""
     model, row = config.model, backbone_of(config)
     reach = default_spectral_norm if model.spectral_norm == "auto" else model.spectral_norm
     # A bound would rescale the weights that the user asked to keep.
@@ -225,7 +228,8 @@ def build_backbone(
             "stem_bound": model.spectral_bound if reach != "none" else None,
             "block_bound": model.spectral_bound if reach == "all" else None,
         }
-        return row.build(model, shape, rng, bounds)
+        build = row.build_blank if blank and row.build_blank else row.build
+        return build(model, shape, rng, bounds)
     if own is None:
         raise TuringError("model.backbone=custom needs your module, passed as backbone=")
     return nnx.clone(own)

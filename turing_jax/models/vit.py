@@ -173,7 +173,7 @@ class ViT(nnx.Module):
         remat: bool = False,
         blank: bool = False,
     ) -> None:
-        """With `blank`, the blocks are zeros, for weights that are about to be read."""
+        """With `blank`, the blocks are zeros."""
         height, width, channels = input_shape
         self.layout, self.patch, self.remat = layout, layout.patch, remat
         self.grid = (height // self.patch, width // self.patch)

@@ -101,4 +101,5 @@ def description_from(spec: dict[str, Any]) -> Description:
         reader_from(spec["reader"]),
         **_read(spec, _DESCRIPTION),
         constants=Constants(**_read(spec["constants"], _CONSTANTS)),
+        stored=True,
     )
