@@ -26,7 +26,9 @@ def undeclared(module):
     ]
 
 
-@pytest.mark.parametrize("name", "sngp_v7 products_v8 siglip_v7 release_v5 published_v7".split())
+@pytest.mark.parametrize(
+    "name", ["sngp_v7", "inspect_v5", "products_v8", "siglip_v7", "release_v5", "published_v7"]
+)
 def test_every_attribute_of_a_model_has_a_declared_key(name):
     assert not undeclared(turing_jax.load(ROOT / "tests/fixtures" / name).scorer)
 

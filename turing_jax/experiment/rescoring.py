@@ -77,15 +77,15 @@ def export_int8(
     run: str | os.PathLike[str],
     path: str | os.PathLike[str],
     false_alarm_rate: float | None = None,
-    **options: Any,
+    *,
+    error_rate: float | None = None,
+    coverage: float | None = None,
+    miss_rate: float | None = None,
+    **form: bool,
 ) -> dict[str, Any]:
-    """Solve and calibrate anew through the 8-bit graph, write it, and return its test metrics.
-
-    `options` are those of `Model.export`.
-    """
+    """Solve and calibrate anew through the 8-bit graph, write it, and return its test metrics."""
     folder, model, path = RunFolder(run), load(run), local_path(path)
-    others = (options.pop(name, None) for name in ("error_rate", "coverage", "miss_rate"))
-    rates = false_alarm_rate, *others
+    rates = false_alarm_rate, error_rate, coverage, miss_rate
     frozen = isinstance(model.scorer.encoder, FrozenBackbone)
     if not frozen or backbone_of(model.description.config).patch == 1:
         raise TuringError("--int8 is for a frozen ViT, as in photos, photos_large and inspect")
@@ -102,5 +102,5 @@ def export_int8(
         raise TuringError(f"the training images of {folder.path} have changed; train it again")
     outcome = stages.fitted(job, encoding=int8_encoding)
     limits = Model(**vars(outcome.model)).limits(*rates)
-    export_onnx(outcome.model, path, limits, int8=True, **options)
+    export_onnx(outcome.model, path, limits, int8=True, **form)
     return results.measure(job, outcome).metrics

@@ -29,7 +29,7 @@ from turing_jax.serialization.legacy.models import upgraded_arrays, upgraded_rec
 from turing_jax.serialization.model_files import FORMAT_VERSION, NAMES, RECORD, ModelFiles
 from turing_jax.serialization.spec import description_from, spec_of
 
-# The second holds all that `calibrate` changes, and all that the hold-out's labels reach.
+# All that `calibrate` changes and that the hold-out's labels reach: calibration.safetensors.
 _REFITTED = ("verdict/", "head/scaling/")
 _SEEN = stored_as("hashes", "sketches", "labels", "groups")
 
